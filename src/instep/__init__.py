@@ -1,0 +1,82 @@
+"""A launcher, distributed runtime and data-parallel engine for PyTorch.
+
+Names load on first use, so ``import instep`` imports no torch and changes nothing.
+"""
+
+__version__ = "0.1.0"
+
+STOPPED = 75
+"""The exit status that means "stopped on request, resume me"."""
+
+TYPE_CHECKING = False  # importing typing would double the cost of importing this file
+if TYPE_CHECKING:
+    from instep.checkpoint.folder import Checkpoints as Checkpoints
+    from instep.checkpoint.weights import load as load
+    from instep.data.loader import DataLoader as DataLoader
+    from instep.data.windows import windows as windows
+    from instep.ddp.accumulation import accumulate as accumulate
+    from instep.ddp.hook import shm_hook as shm_hook
+    from instep.ddp.replica import no_sync as no_sync
+    from instep.ddp.replica import replicate as replicate
+    from instep.ddp.scaler import GradScaler as GradScaler
+    from instep.ddp.sharded import shard_optimizer as shard_optimizer
+    from instep.dist.collectives import all_gather as all_gather
+    from instep.dist.collectives import all_gather_object as all_gather_object
+    from instep.dist.collectives import all_reduce as all_reduce
+    from instep.dist.collectives import barrier as barrier
+    from instep.dist.collectives import broadcast as broadcast
+    from instep.dist.collectives import broadcast_object as broadcast_object
+    from instep.dist.collectives import reduce_scatter as reduce_scatter
+    from instep.dist.metrics import mean as mean
+    from instep.dist.runtime import device as device
+    from instep.dist.runtime import init as init
+    from instep.dist.runtime import is_initialized as is_initialized
+    from instep.dist.runtime import is_main as is_main
+    from instep.dist.runtime import local_rank as local_rank
+    from instep.dist.runtime import local_world_size as local_world_size
+    from instep.dist.runtime import node_rank as node_rank
+    from instep.dist.runtime import rank as rank
+    from instep.dist.runtime import shutdown as shutdown
+    from instep.dist.runtime import world_size as world_size
+    from instep.dist.stopping import should_stop as should_stop
+    from instep.dist.turns import main_first as main_first
+    from instep.errors import InstepError as InstepError
+    from instep.errors import RankFailure as RankFailure
+    from instep.launcher.function import launch as launch
+
+_NAMES_BY_MODULE = {
+    "checkpoint.folder": "Checkpoints",
+    "checkpoint.weights": "load",
+    "data.loader": "DataLoader",
+    "data.windows": "windows",
+    "ddp.accumulation": "accumulate",
+    "ddp.hook": "shm_hook",
+    "ddp.replica": "no_sync replicate",
+    "ddp.scaler": "GradScaler",
+    "ddp.sharded": "shard_optimizer",
+    "dist.collectives": (
+        "all_gather all_gather_object all_reduce barrier broadcast broadcast_object reduce_scatter"
+    ),
+    "dist.metrics": "mean",
+    "dist.runtime": (
+        "device init is_initialized is_main local_rank local_world_size node_rank rank shutdown world_size"
+    ),
+    "dist.stopping": "should_stop",
+    "dist.turns": "main_first",
+    "errors": "InstepError RankFailure",
+    "launcher.function": "launch",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = ["STOPPED", *sorted(_MODULE_OF)]
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'instep' has no attribute {name!r}")
+        value = getattr(__import__(f"instep.{_MODULE_OF[name]}", fromlist=[name]), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,39 @@
+"""What the runtime is doing in this process, for the launcher's probe to read from another thread.
+
+The runtime only assigns attributes here, which costs next to nothing and needs no launcher.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True, eq=False)
+class Channel:
+    """A sequence of collectives that torch's flight recorder can't see, such as those in shared memory."""
+
+    name: str
+    """The same on every member, and different from every other channel's."""
+    ranks: tuple[int, ...]
+    """The members' global ranks."""
+    entered: int = 0
+    """Collectives begun. Set ``op`` and ``operand`` before raising it."""
+    finished: int = 0
+    """Collectives completed. One that raised stays unfinished, which shows what the rank died in."""
+    op: str = ""
+    operand: object = ""
+    """What members must agree on, such as ``(dtype, shape)``. Compared and shown through ``str``."""
+
+
+@dataclass(slots=True)
+class State:
+    patient: int = 0
+    """Above 0 while this rank waits for work that may take any time, so that no hang alarm rises."""
+    stop_asked: bool = False
+    """The script has called ``should_stop``."""
+    stop_requested: bool = False
+    """A signal handler or the launcher wants ``should_stop`` to turn true."""
+    stop_agreed: bool = False
+    """``should_stop`` has returned true."""
+
+
+channels: list[Channel] = []
+state = State()

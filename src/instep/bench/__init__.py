@@ -1,0 +1,1 @@
+"""Measurements of instep beside its peers."""

@@ -1,0 +1,1 @@
+"""Sharded, resumable data loading."""

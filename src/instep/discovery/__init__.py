@@ -1,0 +1,1 @@
+"""Where this process stands in a job, read from its environment."""

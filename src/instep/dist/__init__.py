@@ -1,0 +1,1 @@
+"""The runtime: process group, collectives and stop agreement."""
