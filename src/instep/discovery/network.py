@@ -1,0 +1,115 @@
+"""This host's addresses and interfaces. Nothing here sends a packet, apart from name lookups."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+
+_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "flannel", "lxc", "podman")
+
+
+def own_addresses() -> list[str]:
+    """The addresses at which other hosts may reach this one, best first."""
+    import psutil
+
+    down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
+    routed = _default_interfaces()
+    usable = [
+        (name.startswith(_VIRTUAL), name not in routed, address.is_link_local, address.version, str(address))
+        for name, address in _interfaces()
+        # A link-local IPv6 address is useless without a scope, which differs from host to host.
+        if name not in down
+        and not address.is_loopback
+        and not (address.is_link_local and address.version == 6)
+    ]
+    return list(dict.fromkeys(entry[-1] for entry in sorted(usable, key=lambda entry: entry[:-1])))
+
+
+def interface_of(address: str) -> str | None:
+    """The interface of this host that has the address."""
+    wanted = _parsed(address)
+    for name, own in _interfaces() if wanted else ():
+        if own == wanted or (wanted and wanted.is_loopback and own.is_loopback):
+            return name
+    return None
+
+
+def is_loopback(name: str) -> bool:
+    """Whether the text itself says so. A host name that merely resolves to loopback doesn't count."""
+    address = _parsed(name)
+    return address.is_loopback if address else name == "localhost"
+
+
+def is_own_name(name: str) -> bool:
+    own, name = socket.gethostname().lower(), name.lower()
+    return name in (own, own.partition(".")[0]) or (name.partition(".")[0] == own and not _parsed(name))
+
+
+def is_this_host(name: str) -> bool:
+    """Whether a name or address means this host, even if the host's own name doesn't resolve."""
+    return is_loopback(name) or is_own_name(name) or any(map(interface_of, resolve(name)))
+
+
+def resolve(name: str) -> list[str]:
+    """A name's addresses; none if it has none yet."""
+    if address := _parsed(name):
+        return [name.strip("[]") if "%" in name else str(address)]
+    try:
+        answers = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
+
+
+def listen(port: int = 0, loopback: bool = False) -> socket.socket:
+    """Listen on 127.0.0.1, or on every address of both families."""
+    if loopback:
+        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+
+
+def host_id() -> str:
+    """Equal for the processes of one node. Machines with the same name differ in their boot id."""
+    boot = ""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read().strip()
+    return f"{socket.gethostname()}/{boot}"
+
+
+def loopback_id() -> str:
+    """Equal for processes that reach each other at 127.0.0.1."""
+    try:
+        return f"{host_id()}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return host_id()
+
+
+def _parsed(text: str) -> _Address | None:
+    try:
+        address = ipaddress.ip_address(text.strip("[]").partition("%")[0])
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _interfaces() -> Iterator[tuple[str, _Address]]:
+    import psutil
+
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and (address := _parsed(entry.address)):
+                yield name, address
+
+
+def _default_interfaces() -> set[str]:
+    """The interfaces that have a default route, where /proc tells."""
+    names = set()
+    with contextlib.suppress(OSError), open("/proc/net/route") as file:
+        names |= {row[0] for row in map(str.split, file) if row[1] == row[7] == "00000000"}
+    with contextlib.suppress(OSError), open("/proc/net/ipv6_route") as file:
+        names |= {row[-1] for row in map(str.split, file) if row[1] == "00"}
+    return names
