@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support import cluster as clusters
 from support import processes
 
 
@@ -19,3 +20,29 @@ def leaves_nothing_behind(tmp_path_factory, monkeypatch):
     monkeypatch.undo()
     added = {name for name in set(os.environ) - before if name.startswith(("INSTEP_", "MASTER_", "RANK"))}
     assert not added, f"the test left variables behind: {added}"
+
+
+def pytest_itemcollected(item):
+    if {"cluster", "ipv6_cluster"} & set(getattr(item, "fixturenames", ())):
+        item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Fresh hosts node1, node2, node3 and head, where commands start in `tmp_path`."""
+    with clusters.running(tmp_path) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def ipv6_cluster(tmp_path):
+    """Like `cluster`, with no IPv4 address but loopback."""
+    with clusters.running(tmp_path, ipv6=True) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def slurm(cluster):
+    """`cluster` with Slurm: node1 and node2, 4 CPUs each, and the controller on head."""
+    cluster.start_slurm()
+    return cluster
