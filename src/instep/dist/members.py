@@ -1,0 +1,46 @@
+"""Who takes part in a collective."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from instep.dist import runtime
+from instep.errors import InstepError
+
+Group = dist.ProcessGroup | None
+
+
+@dataclass(frozen=True, slots=True)
+class Members:
+    group: Group
+    """None only where the job has one rank and no process group."""
+    ranks: tuple[int, ...]
+    """Global ranks, in the group's order."""
+    index: int
+    """This rank's place in ``ranks``."""
+
+    def index_of(self, src: int) -> int:
+        if isinstance(src, bool) or src not in self.ranks:
+            shown = list(self.ranks) if len(self.ranks) <= 8 else f"{min(self.ranks)} to {max(self.ranks)}"
+            raise InstepError(f"src is {src!r}, but the group holds ranks {shown}. Pass a global rank.")
+        return self.ranks.index(src)
+
+    def backend_for(self, device_type: str) -> str | None:
+        """The name of the backend through which the group sends this device type's tensors."""
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
+        return next((backend for device, _, backend in pairs if device == device_type), None)
+
+
+def members_of(group: Group, what: str) -> Members:
+    runtime.require_init(what)
+    if group is None:
+        if not dist.is_initialized():
+            return Members(None, (0,), 0)
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise InstepError(
+                f"Rank {runtime.rank()} called {what} on a group that it is not in. Call it on the members only."
+            )
+        raise InstepError(f"{what} takes a group from torch.distributed.new_group, not {group!r}.")
+    return Members(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group))

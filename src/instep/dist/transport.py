@@ -1,0 +1,76 @@
+"""Opens CPU channels between the members of a group."""
+
+import collections
+import os
+import weakref
+
+import torch.distributed as dist
+
+from instep.dist import runtime
+from instep.dist.base_transport import Alone, Transport
+from instep.dist.gloo import GlooTransport
+from instep.dist.members import Group, Members, members_of
+
+__all__ = ["Transport", "open_transport", "shared_transport"]
+
+_open: weakref.WeakSet[Transport] = weakref.WeakSet()
+_shared: dict[tuple[str, int], Transport] = {}
+_openings: collections.Counter[tuple[str, Group]] = collections.Counter()
+
+
+def open_transport(name: str, group: Group = None) -> Transport:
+    """A new channel whose collectives never interleave with any other's. It is closed at shutdown.
+
+    Opening it is a collective on ``group``, so do that from the thread that runs the group's collectives.
+    """
+    members = members_of(group, name)
+    return _connect(name, members, borrow=False)
+
+
+def shared_transport(what: str, group: Group = None, name: str = "collectives") -> Transport:
+    """The group's one channel of this name, opened on first use. ``what`` names the caller in errors."""
+    transport = _shared.get((name, id(dist.group.WORLD if group is None else group)))
+    if transport is None:
+        members = members_of(group, what)
+        transport = _connect(name, members, borrow=name == "collectives")
+        if members.group is not None:
+            _shared[name, id(members.group)] = transport
+    return transport
+
+
+def unique_name(name: str, members: Members) -> str:
+    """A name that is the same on all members, and that no other channel of the job has."""
+    assert members.group is not None
+    if not _openings:
+        runtime.on_shutdown(_close_all)
+    count = _openings[name, members.group] = _openings[name, members.group] + 1
+    if members.group is not dist.group.WORLD:
+        name = f"{name} of group {members.group.group_name} (rank {members.ranks[0]})"
+    return name if count == 1 else f"{name} {count}"
+
+
+def _connect(name: str, members: Members, borrow: bool) -> Transport:
+    if len(members.ranks) == 1:
+        return Alone(name, members)
+    name = unique_name(name, members)
+    has_gloo = members.backend_for("cpu") == "gloo"
+    transport = GlooTransport(name, members, members.group if has_gloo and borrow else None)
+    _open.add(transport)
+    return transport
+
+
+def _close_all() -> None:
+    for transport in list(_open):
+        transport.close()
+    _open.clear()
+    _shared.clear()
+    _openings.clear()
+
+
+def _disown_all() -> None:
+    for transport in _open:
+        transport.closed = transport._busy = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
