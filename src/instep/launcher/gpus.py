@@ -29,7 +29,7 @@ def visible_gpus(env: Mapping[str, str]) -> int:
 
 
 def select(gpus: Sequence[Gpu], listed: str | None) -> list[Gpu]:
-    """Apply a list of indices or UUID prefixes as CUDA does: it ends at a bad entry, and a repeat voids it."""
+    """Apply a list of indices or UUID prefixes as CUDA does: a bad entry ends it, a repeat voids it."""
     if listed is None:
         return list(gpus)
     chosen: list[Gpu] = []

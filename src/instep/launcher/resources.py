@@ -72,7 +72,7 @@ def cpu_sets(bind: str, nproc: int) -> list[frozenset[int] | None]:
 
 
 def share_cpus(bind: str, nproc: int, allowed: frozenset[int], root: Path) -> list[frozenset[int]]:
-    """Neighbouring ranks get neighbouring CPUs, and hyperthreads stay together while there are cores enough."""
+    """Neighbouring ranks get neighbouring CPUs. Hyperthreads stay together while there are cores enough."""
     lists = root.glob("sys/devices/system/node/node*/cpulist")
     ordered = sorted(lists, key=lambda path: int(path.parent.name.removeprefix("node")))
     nodes = [cpus for path in ordered if (cpus := _cpu_list(path) & allowed)] or [allowed]

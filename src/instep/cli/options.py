@@ -1,0 +1,202 @@
+"""The options of ``instep run``, each declared once and named for the field that it fills.
+
+Defaults belong to the records: an option that isn't given is None here, and is left out of its record.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from instep.cli import values
+from instep.launcher.plan import Settings
+
+Record = TypeVar("Record")
+
+
+class Option(click.Option):
+    """An option with further spellings that --help leaves out, and perhaps a ``PET_`` variable behind it."""
+
+    def __init__(
+        self,
+        flags: str,
+        field: str,
+        metavar: str = "",
+        parse: Callable[[str], object] = values.nonempty,
+        help: str = "",
+        *,
+        aliases: str = "",
+        pet: str = "",
+        multiple: bool = False,
+    ) -> None:
+        self.shown = flags.split()
+        self.parse = parse
+        default = getattr(Settings, field, None)
+        if metavar and default is not None:
+            help += f"  [default: {default:g}s]" if field.endswith("_s") else f"  [default: {default}]"
+        super().__init__(
+            [*self.shown, *aliases.split(), field],
+            is_flag=not metavar,
+            metavar=metavar or None,
+            help=help,
+            envvar=(pet and f"PET_{pet}") or None,
+            multiple=multiple,
+            callback=self._convert,
+        )
+
+    def _convert(self, ctx: click.Context, param: click.Parameter, given: Any) -> object:
+        if self.is_flag or given is None:
+            return given or None
+        if self.multiple:
+            return tuple(self._parse(ctx, text) for text in given) or None
+        return self._parse(ctx, given)
+
+    def _parse(self, ctx: click.Context, text: str) -> object:
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise click.UsageError(f"{self.get_error_hint(ctx)} can't be {text!r}: {error}.") from None
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        value = super().value_from_envvar(ctx)
+        if value is not None:
+            ctx.meta[f"variable of {self.name}"] = self.envvar
+        return value
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        """What the user set: the variable, if the value came from there."""
+        return str((ctx and ctx.meta.get(f"variable of {self.name}")) or " / ".join(self.shown))
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        return f"{', '.join(self.shown)} {self.metavar or ''}".strip(), self.help or ""
+
+
+class Command(click.Command):
+    """Shows its options under headings, and takes underscores for hyphens."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        sections: Mapping[str, Sequence[Option]],
+        params: list[click.Parameter],
+        **rest: Any,
+    ) -> None:
+        self.sections = sections
+        shown = [option for section in sections.values() for option in section]
+        super().__init__(name, params=[*shown, *params], **rest)
+        self.context_settings |= {
+            "token_normalize_func": lambda token: token.replace("_", "-"),
+            "allow_interspersed_args": False,
+            "max_content_width": 110,
+        }
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, section in self.sections.items():
+            with formatter.section(heading):
+                formatter.write_dl([option.get_help_record(ctx) for option in section])
+
+
+def record(kind: Callable[..., Record], given: Mapping[str, Any]) -> Record:
+    """Fill a dataclass from the options that were given."""
+    assert dataclasses.is_dataclass(kind)
+    names = [field.name for field in dataclasses.fields(kind)]
+    make: Callable[..., Record] = kind
+    return make(**{name: given[name] for name in names if given.get(name) is not None})
+
+
+def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices and text not in synonyms:
+            raise ValueError("expected one of " + ", ".join(choices))
+        return synonyms.get(text, text)
+
+    return parse
+
+
+# fmt: off
+NPROC = Option(
+    "-n --nproc", "nproc", "N|gpu|cpu|auto", values.nproc,
+    "Ranks on each node. auto is gpu if there are any, else cpu.  [default: the visible GPUs, else 1]",
+    aliases="--nproc-per-node --num-gpus --num-accelerators", pet="NPROC_PER_NODE",
+)
+PYTHON = Option("--python", "python", "PATH", help="The interpreter on every node.  [default: this one]")
+
+PROGRAM = [
+    NPROC,
+    Option("-m --module", "module", help="SCRIPT is a module, as for python -m.",
+           aliases="--module-mode", pet="MODULE"),
+    Option("-c --command", "command", help="SCRIPT is any program.",
+           aliases="--command-mode --no-python", pet="NO_PYTHON"),
+    PYTHON,
+    Option("--start-method", "start_method", "auto|fork|spawn",
+           one_of("auto", "fork", "spawn", forkserver="auto"),
+           "Fork the ranks from a process that has imported torch, or start each afresh.",
+           pet="START_METHOD"),
+    Option("--preload", "preload", "MODULES", values.modules,
+           "What to import before forking, in place of what the script imports.", multiple=True),
+    Option("--bind", "bind", "none|cores|numa", one_of("none", "cores", "numa", core="cores"),
+           "Pin each rank to its share of the cores, or of the NUMA nodes."),
+    Option("--dry-run", "dry_run", help="Print the plan and start nothing."),
+]
+
+OUTPUT = [
+    Option("--log-dir", "log_dir", "DIR", pet="LOG_DIR",
+           help="The run's folder, for logs and report.json.  [default: under $XDG_STATE_HOME]"),
+    Option("--show-ranks", "show_ranks", "RANKS", values.ranks,
+           "Whose output reaches the screen: 0,4-7, all or none. Every rank has a log."),
+    Option("-v --verbose", "verbose", help="Say what the launcher does, and why."),
+]
+
+FAILURES = [
+    Option("--grace", "grace_s", "TIME", values.duration, "From SIGTERM to SIGKILL after a rank has failed."),
+    Option("--save-grace", "save_grace_s", "TIME", values.duration,
+           "How long ranks get to save when the job is told to stop."),
+    Option("--hang-warn", "hang_warn_s", "TIME", values.duration,
+           "Say where the ranks are when some have waited this long; 0 for never."),
+    Option("--hang-timeout", "hang_timeout_s", "TIME", values.limit,
+           "Fail when some ranks have waited this long."),
+    Option("--max-restarts", "max_restarts", "N", values.count,
+           "Restart all ranks after a failure, up to N times.", pet="MAX_RESTARTS"),
+    Option("--same-failure-limit", "same_failure_limit", "N", values.count,
+           "Give up after N equal failures in a row; 0 for never."),
+    Option("--time-limit", "time_limit_s", "TIME", values.limit, "Ask the ranks to stop after this long."),
+    Option("--requeue", "requeue", help="Put a Slurm job that stopped with status 75 back in the queue."),
+]
+
+HOSTS = [
+    Option("--hosts", "hosts", "A:2,B:4", help="Start ranks on these hosts over ssh.", multiple=True),
+    Option("--hostfile", "hostfile", "FILE", aliases="-H",
+           help="The same, from a file in DeepSpeed's, Open MPI's, MPICH's or PBS's form."),
+    Option("--include", "include", "A@B:0,2", help="Use only these hosts, or GPUs of them.", aliases="-i"),
+    Option("--exclude", "exclude", "A@B:0,2", help="Leave out these hosts, or GPUs of them.", aliases="-e"),
+    Option("--ssh", "ssh", "COMMAND", lambda text: values.words(values.nonempty(text)),
+           "The ssh command with its options, such as 'ssh -p 2222'.  [default: ssh]"),
+    Option("-x --export", "exports", "NAME[=VALUE]", str,
+           "Give the ranks this variable; NAME may end in *. Can be repeated.", multiple=True),
+    Option("--env-file", "env_files", "FILE",
+           help="Give the ranks the NAME=value lines of this file. Can be repeated.", multiple=True),
+]
+
+NODES = [
+    Option("--nnodes", "nnodes", "N|MIN:MAX", values.node_range,
+           "How many nodes take part. With MIN:MAX the job carries on as nodes come and go.",
+           aliases="--nnode --num-nodes", pet="NNODES"),
+    Option("--standalone", "standalone", help="Stay on this machine, even in an allocation.",
+           pet="STANDALONE"),
+    Option("--srun-args", "srun_args", "ARGS", values.words,
+           "Further options for the srun that spreads the job over a Slurm allocation."),
+    Option("--node-rank", "node_rank", "N", values.count,
+           "This node's number, when you start instep on each node.", pet="NODE_RANK"),
+    Option("--master-addr", "master_addr", "HOST", values.address, "Node 0's address.", pet="MASTER_ADDR"),
+    Option("--master-port", "master_port", "PORT", values.port, "Node 0's port.", pet="MASTER_PORT"),
+    Option("--rdzv-endpoint", "endpoint", "HOST[:PORT]", values.endpoint,
+           "Where nodes without a node rank meet. HOST is one of them.", pet="RDZV_ENDPOINT"),
+    Option("--job-id", "job_id", "ID", help="The job's name, the same on all its nodes.",
+           aliases="--rdzv-id", pet="RDZV_ID"),
+    Option("--join-timeout", "join_timeout_s", "TIME", values.deadline, "How long to wait for the nodes."),
+    Option("--node-timeout", "node_timeout_s", "TIME", values.deadline,
+           "A dead host or cut link is named within this time."),
+]
+# fmt: on

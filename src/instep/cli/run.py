@@ -1,0 +1,50 @@
+"""``instep run``: from a command line to a plan, which the launcher carries out."""
+
+import os
+from typing import Any
+
+import click
+
+from instep.cli import options, say, switching
+from instep.launcher.plan import Joined, Settings
+from instep.launcher.planning.job import make_plan
+from instep.launcher.planning.request import Request
+
+
+@click.command(
+    "run",
+    cls=options.Command,
+    sections={
+        "Ranks": options.PROGRAM,
+        "Output": options.OUTPUT,
+        "Failures and stopping": options.FAILURES,
+        "Hosts over ssh": options.HOSTS,
+        "Many nodes": options.NODES,
+    },
+    params=[*switching.OPTIONS, click.Argument(["argv"], nargs=-1, metavar="SCRIPT [ARGS]...")],
+    epilog="TIME is seconds, or as in 45s, 1h30m or 01:30:00. The options and PET_ variables of torchrun, "
+    "and the common options of Composer and DeepSpeed, are understood too.",
+)
+@click.pass_context
+def command(ctx: click.Context, /, **parsed: Any) -> int:
+    """Start SCRIPT on several ranks. Everything after SCRIPT goes to it untouched.
+
+    In a Slurm allocation the job spreads over all its nodes. Under srun or mpirun, or in a Kubeflow pod,
+    each instep is the launcher of its own node.
+    """
+    given, notes = switching.translate(ctx, parsed)
+    if "preload" in given:
+        given["preload"] = sum(given["preload"], ())
+    plan, remarks = make_plan(options.record(Request, given), options.record(Settings, given), os.environ)
+    if not (isinstance(plan.placement, Joined) and plan.placement.node_rank):  # once a job, not once a node
+        for note in (*notes, *remarks):
+            say(note)
+    if "dry_run" in given:
+        from instep.launcher.planning.description import describe
+
+        click.echo(describe(plan, os.environ))
+        return 0
+
+    from instep.launcher import job
+
+    return job.run(plan)

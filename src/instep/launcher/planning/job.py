@@ -1,0 +1,45 @@
+"""Puts the plan together."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from instep.errors import UsageError
+from instep.launcher.plan import Local, OverSrun, OverSsh, Plan, Settings
+from instep.launcher.planning.placement import place
+from instep.launcher.planning.program import find_program
+from instep.launcher.planning.request import Request
+from instep.launcher.planning.variables import rank_variables
+
+
+def make_plan(request: Request, settings: Settings, env: Mapping[str, str]) -> tuple[Plan, tuple[str, ...]]:
+    """The plan, and what the user should hear about it."""
+    choice = place(request, env)
+    over_ssh = isinstance(choice.placement, OverSsh)
+    variables = rank_variables(request, env, over_ssh=over_ssh) | choice.env
+    program = find_program(request, {**env, **variables}, remote=over_ssh)
+    plan = Plan(program, choice.placement, settings, request.job_id or choice.job_id, variables)
+    if settings.log_dir and os.path.exists(settings.log_dir) and not os.path.isdir(settings.log_dir):
+        raise UsageError(f"--log-dir {settings.log_dir} is a file. Name a folder.")
+    return plan, (*choice.notes, *_without_effect(request, plan, env))
+
+
+def _without_effect(request: Request, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+    placement, settings = plan.placement, plan.settings
+    if request.ssh and not isinstance(placement, OverSsh):
+        yield "--ssh has no effect without --hosts or --hostfile."
+    if request.srun_args and not isinstance(placement, OverSrun):
+        yield "--srun-args has no effect: this instep starts no srun."
+    if isinstance(placement, OverSrun) and (request.endpoint or request.master_addr):
+        yield "--rdzv-endpoint and --master-addr have no effect: instep starts the nodes through srun."
+    if request.standalone and (request.nnodes or (1, 1))[0] > 1:
+        yield "--nnodes has no effect with --standalone."
+    if settings.requeue and "SLURM_JOB_ID" not in env:
+        yield "--requeue has no effect outside a Slurm job."
+    if settings.preload and (settings.start_method == "spawn" or plan.program.kind == "command"):
+        yield "--preload has no effect on ranks that aren't forked."
+    if isinstance(placement, OverSsh) and not request.env_files and os.path.exists(".deepspeed_env"):
+        yield ".deepspeed_env is read only if you name it: --env-file .deepspeed_env"
+    if isinstance(placement, Local) and not request.nnodes and not request.standalone:
+        others = "NODE_RANK" in env and "LOCAL_RANK" not in env and env.get("WORLD_SIZE", "1") != "1"
+        if others:
+            yield "NODE_RANK and WORLD_SIZE have no effect: to join nodes, give --nnodes and --node-rank."
