@@ -37,7 +37,7 @@ class Option(click.Option):
             help += f"  [default: {default:g}s]" if field.endswith("_s") else f"  [default: {default}]"
         super().__init__(
             [*self.shown, *aliases.split(), field],
-            is_flag=not metavar,
+            is_flag=None if metavar else True,  # False would make the value optional
             metavar=metavar or None,
             help=help,
             envvar=(pet and f"PET_{pet}") or None,

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from instep.cli import options, say, switching
-from instep.launcher.plan import Joined, Settings
+from instep.launcher.plan import Joined, Plan, Settings
 from instep.launcher.planning.job import make_plan
 from instep.launcher.planning.request import Request
 
@@ -32,14 +32,11 @@ def command(ctx: click.Context, /, **parsed: Any) -> int:
     In a Slurm allocation the job spreads over all its nodes. Under srun or mpirun, or in a Kubeflow pod,
     each instep is the launcher of its own node.
     """
-    given, notes = switching.translate(ctx, parsed)
-    if "preload" in given:
-        given["preload"] = sum(given["preload"], ())
-    plan, remarks = make_plan(options.record(Request, given), options.record(Settings, given), os.environ)
+    plan, notes = plan_of(ctx)
     if not (isinstance(plan.placement, Joined) and plan.placement.node_rank):  # once a job, not once a node
-        for note in (*notes, *remarks):
+        for note in notes:
             say(note)
-    if "dry_run" in given:
+    if parsed["dry_run"]:
         from instep.launcher.planning.description import describe
 
         click.echo(describe(plan, os.environ))
@@ -48,3 +45,12 @@ def command(ctx: click.Context, /, **parsed: Any) -> int:
     from instep.launcher import job
 
     return job.run(plan)
+
+
+def plan_of(ctx: click.Context) -> tuple[Plan, list[str]]:
+    """The plan for a parsed command line, and what the user should hear about it."""
+    given, notes = switching.translate(ctx, ctx.params)
+    if "preload" in given:
+        given["preload"] = sum(given["preload"], ())
+    plan, remarks = make_plan(options.record(Request, given), options.record(Settings, given), os.environ)
+    return plan, [*notes, *remarks]

@@ -100,7 +100,7 @@ def _is_ipv6(text: str) -> bool:
         ipaddress.IPv6Address(bare)
     except ValueError:
         return False
-    return bool(re.fullmatch(r"[\w:.%-]+", bare))
+    return bool(re.fullmatch(r"[\w:.%-]+", bare, re.ASCII))
 
 
 def _names(pattern: str, where: str) -> list[str]:

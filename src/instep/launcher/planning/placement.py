@@ -56,9 +56,8 @@ def _here(request: Request) -> Choice:
 
         name = socket.gethostname()
         name = name if selection.partition(":")[0] == name else "localhost"
-        count = "default" if request.include else visible_gpus({}) or request.nproc
-        [host] = hosts.choose([Host(name, count)], request.include, request.exclude)
-        if request.nproc != "default" and (host.slots is None or count != request.nproc):
+        [host] = hosts.choose([Host(name, visible_gpus({}) or "default")], request.include, request.exclude)
+        if request.nproc != "default" or host.slots is None:
             host = replace(host, nproc=request.nproc)
     return _local(host, request)
 

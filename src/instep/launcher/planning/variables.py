@@ -77,7 +77,7 @@ def _assignment(text: str, start: int) -> tuple[str, str, int]:
         value, end = re.split(r"\s#", rest[0])[0].strip(), rest.end()
         if value.startswith(("'", '"')):
             raise ValueError(f"the quote round the value of {name} is never closed")
-    if re.search(rf"\$\{{?{name}\b", value):
+    if re.search(rf"(?<!\\)\$\{{?{name}\b", quoted[2] if quoted else value):
         raise ValueError(
             f"${name} would not be expanded. Write the value out, or set it in your shell and use -x {name}"
         )
