@@ -1,0 +1,100 @@
+"""``instep doctor``: looks at each host as a job would find it, then runs a small job."""
+
+import dataclasses
+import json
+import os
+import re
+import sys
+import tempfile
+from typing import Any
+
+import click
+
+from instep.cli import options, values
+from instep.cli.checkup.findings import Finding, examine
+from instep.cli.checkup.survey import survey
+from instep.errors import InstepError
+from instep.launcher import resources
+from instep.launcher.plan import Joined, Local, Plan, Settings
+from instep.launcher.planning.job import make_plan
+from instep.launcher.planning.request import Request
+
+_TIMEOUT_S = 60.0
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+_OWN = [
+    options.NPROC,
+    options.PYTHON,
+    options.Option(
+        "--timeout", "timeout_s", "TIME", values.deadline, f"For each step.  [default: {_TIMEOUT_S:g}s]"
+    ),
+    options.Option("--json", "as_json", help="Print the findings as JSON."),
+]
+
+
+@click.command(
+    "doctor",
+    cls=options.Command,
+    sections={"Options": _OWN, "Hosts over ssh": options.HOSTS, "Many nodes": options.NODES},
+)
+def command(**given: Any) -> int:
+    """Check ssh, paths, versions, GPUs, shared memory, limits and the network, and time an all-reduce.
+
+    The hosts are those that `instep run` would use with the same options. The status is 1 after a fault.
+    """
+    timeout_s = given["timeout_s"] or _TIMEOUT_S
+    given |= {"argv": ("instep.cli.checkup.allreduce",), "module": True, "hang_timeout_s": timeout_s}
+    given["join_timeout_s"] = given["join_timeout_s"] or timeout_s
+    plan, _ = make_plan(options.record(Request, given), options.record(Settings, given), os.environ)
+    found = examine(plan, survey(plan, timeout_s))
+    if not given["as_json"]:
+        _show(found)
+    if not _has_fault(found):
+        timed: dict[Finding, list[str]] = {_time_all_reduce(plan): []}
+        found |= timed
+        if not given["as_json"]:
+            _show(timed)
+    if given["as_json"]:
+        click.echo(json.dumps([dataclasses.asdict(one) | {"hosts": found[one]} for one in found], indent=2))
+    return int(_has_fault(found))
+
+
+def _has_fault(found: dict[Finding, list[str]]) -> bool:
+    return any(finding.level == "fault" for finding in found)
+
+
+def _show(found: dict[Finding, list[str]]) -> None:
+    for finding, hosts in found.items():
+        names = ", ".join(hosts[:6]) + (f" and {len(hosts) - 6} more" if len(hosts) > 6 else "")
+        level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+        text = "".join(char if char.isprintable() else " " for char in finding.text)  # it may quote a host
+        colour = False if os.environ.get("NO_COLOR") else None
+        click.echo(f"{level} {finding.topic:14} {names}{': ' * bool(names)}{text}", color=colour)
+        if finding.fix:
+            click.echo(f"{'':23} fix: {finding.fix}")
+
+
+def _time_all_reduce(plan: Plan) -> Finding:
+    from instep.launcher import job
+
+    placement = plan.placement
+    if isinstance(placement, Local) and placement.nproc == "default":
+        nproc = resources.visible_gpus(os.environ | plan.env) or 2
+        plan = dataclasses.replace(plan, placement=dataclasses.replace(placement, nproc=nproc))
+    # Rank 0 may be on another host, so the result comes back as its output.
+    with tempfile.TemporaryFile() as output:
+        sys.stdout.flush()
+        screen = os.dup(1)
+        os.dup2(output.fileno(), 1)
+        try:
+            status = job.run(plan)
+        except InstepError as error:
+            return Finding("fault", "all-reduce", "the job did not start", str(error))
+        finally:
+            sys.stdout.flush()
+            os.dup2(screen, 1)
+            os.close(screen)
+        output.seek(0)
+        result = re.search(r"instep-allreduce (.*)", output.read().decode(errors="replace"))
+    if status == 0 and (result or isinstance(placement, Joined)):
+        return Finding("ok", "all-reduce", result[1] if result else "passed; rank 0's node has the times")
+    return Finding("fault", "all-reduce", f"the job ended with status {status}", "See its report above.")
