@@ -98,7 +98,7 @@ class Cluster:
         return f"fd77::{HOSTS[host]}" if self.ipv6 else f"10.77.0.{HOSTS[host]}"
 
     def popen(self, host, command, *, env=None, cwd=None, **options):
-        """Start a list of words, or a shell line. The Popen is the command itself, in a session of its own."""
+        """Start a list of words, or a shell line. The Popen is the command itself, in its own session."""
         words = ["bash", "-c", command] if isinstance(command, str) else [str(word) for word in command]
         variables = self._variables()
         variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"

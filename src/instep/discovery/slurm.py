@@ -61,7 +61,10 @@ def detect(env: Env) -> Topology | None:
             "Pass all SLURM_ variables on to the program, or none."
         )
     hosts = _hosts(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    by_rank = _hosts(env, "SLURM_ARBITRARY_NODELIST") or hosts
+    # Every distribution but this one puts task 0 on the step's first node.
+    by_rank = (
+        _hosts(env, "SLURM_ARBITRARY_NODELIST") if env.get("SLURM_DISTRIBUTION") == "arbitrary" else hosts
+    )
     node = number(env, "SLURM_NODEID")
     layout = text(env, "SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
     counts = _counts(layout) if layout else ()

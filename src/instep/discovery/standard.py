@@ -47,5 +47,5 @@ def check_against(task: Topology, env: Env) -> None:
     if rank and rank.value != task.rank:
         raise UsageError(
             f"RANK is {rank.value}, but {starter} started this process as task {task.rank} "
-            f"({task.origins['rank']}). Unset RANK: a value exported before {command} is the same in all tasks."
+            f"({task.origins['rank']}). Unset RANK: if set before {command}, it is the same in all tasks."
         )

@@ -1,0 +1,202 @@
+"""``main_first``: one rank does something, such as a download, before the others do.
+
+Waiting ranks hold a plain connection to the rank that works. It needs no timeout, because the kernel closes
+it if that rank dies, and needs no answer from a rank that may hold the GIL for an hour.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch.distributed as dist
+
+from instep import activity
+from instep.discovery import beacon, network
+from instep.dist import runtime
+from instep.dist.transport import shared_transport
+from instep.errors import CollectiveTimeout, InstepError, Mismatch, PeerLost
+
+_DONE, _FAILED, _STUCK = b"D", b"F", b"S"
+_SILENT_HOST_S = 15
+
+_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_open_turn: bool | None = None
+"""The ``per_node`` of the block that this rank is in."""
+
+
+@contextlib.contextmanager
+def main_first(per_node: bool = False) -> Iterator[None]:
+    """Run the block on rank 0 first, or on each node's first rank, and then on all others.
+
+    Every rank enters. The others wait as long as it takes, and raise ``PeerLost`` at once if the working
+    rank fails. Since they wait, the block can't hold a collective.
+    """
+    global _open_turn
+    runtime.require_init("instep.main_first")
+    if runtime.world_size() == 1 or _open_turn == bool(per_node):
+        yield
+        return
+    if _open_turn is not None:
+        raise InstepError("main_first blocks with different per_node can't nest. Put one after the other.")
+    rank = runtime.rank()
+    with contextlib.ExitStack() as cleanup:
+        leaders, up, down = _connect(bool(per_node), cleanup)
+        waiting = {other for other, leader in enumerate(leaders) if leader != other}
+        _open_turn = bool(per_node)
+        try:
+            if rank in waiting:
+                _hear(up)
+                yield
+                return
+            with _refusing_collectives(waiting, {**up, **down}):
+                yield
+            # Nodes that finish early wait here, where no timeout runs, and not in the next collective.
+            _hear({other: line for other, line in down.items() if other not in waiting})
+            _say(up, _DONE)
+            _hear(up)
+            _say(down, _DONE)
+        except BaseException:
+            _say({**up, **down}, _FAILED)
+            raise
+        finally:
+            _open_turn = None
+
+
+_Lines = dict[int, socket.socket]
+
+
+def _connect(per_node: bool, cleanup: contextlib.ExitStack) -> tuple[list[int], _Lines, _Lines]:
+    """Each rank's leader, this rank's line to its leader (a leader's is to rank 0), and those to it."""
+    rank, transport = runtime.rank(), shared_transport("instep.main_first")
+    what = f"main_first(per_node={per_node})" if per_node else "main_first"
+    own = (network.host_id(), runtime.node_rank()), network.loopback_id(), os.urandom(16).hex()
+    nodes, loopbacks, keys = zip(*transport.all_gather_object(own, what=what), strict=True)
+    first_on: dict[object, int] = {}
+    leaders = [first_on.setdefault(node if per_node else None, other) for other, node in enumerate(nodes)]
+    parents = [0 if leader == other else leader for other, leader in enumerate(leaders)]
+    children = {other for other, parent in enumerate(parents) if parent == rank != other}
+    card = None
+    if children:
+        near = all(loopbacks[other] == loopbacks[rank] for other in children)
+        listener = cleanup.enter_context(network.listen(0, loopback=near))
+        known = runtime.own_address()
+        card = listener.getsockname()[1], [] if near else [known] if known else network.own_addresses()
+    port, addresses = transport.all_gather_object(card, what=what)[parents[rank]] or (0, [])
+    up: _Lines = {}
+    if rank:
+        parent = parents[rank]
+        addresses = ["127.0.0.1"] if loopbacks[parent] == loopbacks[rank] else addresses
+        up[parent] = _keep(_dial(parent, addresses, port, keys[parent]), cleanup)
+        up[parent].sendall(beacon.greeting(f"{keys[parent]} {rank}") + b"%010d" % rank)
+    return leaders, up, _accept(listener, children, keys[rank], cleanup) if children else {}
+
+
+def _dial(parent: int, addresses: Sequence[str], port: int, key: str) -> socket.socket:
+    for _ in range(3):
+        if found := beacon.find(key, addresses, [port]):
+            return found[0]
+    raise PeerLost(f"main_first can't reach rank {parent} at {' or '.join(addresses)}, port {port}.")
+
+
+def _accept(listener: socket.socket, ranks: set[int], key: str, cleanup: contextlib.ExitStack) -> _Lines:
+    lines: _Lines = {}
+    deadline = time.monotonic() + runtime.timeout_s()
+    listener.settimeout(1)
+    while absent := ranks - set(lines):
+        if time.monotonic() > deadline:
+            raise CollectiveTimeout(f"Rank {min(absent)} entered main_first, but did not connect in time.")
+        with contextlib.suppress(OSError):
+            line = _keep(listener.accept()[0], cleanup)
+            line.settimeout(10)
+            line.sendall(beacon.greeting(key))
+            hello = beacon.receive(line, len(beacon.greeting(key)) + 10)
+            if hello[-10:].isdigit() and hello[:-10] == beacon.greeting(f"{key} {int(hello[-10:])}"):
+                lines[int(hello[-10:])] = line
+    listener.close()
+    return lines
+
+
+def _keep(line: socket.socket, cleanup: contextlib.ExitStack) -> socket.socket:
+    """Have the kernel probe the peer's host, which can't close anything if it loses power."""
+    cleanup.enter_context(line)
+    _connections.add(line)
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ("TCP_KEEPIDLE", 3), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", _SILENT_HOST_S // 3 - 1):
+        if hasattr(socket, option):
+            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return line
+
+
+def _say(lines: _Lines, word: bytes) -> None:
+    for line in lines.values():
+        with contextlib.suppress(OSError):
+            line.sendall(word)
+
+
+def _hear(lines: _Lines) -> None:
+    """Wait, for any time, until each of these ranks is done."""
+    ranks = {line.fileno(): rank for rank, line in lines.items()}
+    poller = select.poll()
+    for descriptor in ranks:
+        poller.register(descriptor, select.POLLIN)
+    activity.state.patient += 1
+    try:
+        while ranks:
+            for descriptor, _ in poller.poll():
+                poller.unregister(descriptor)
+                rank = ranks.pop(descriptor)
+                word = beacon.receive(lines[rank], 1)
+                if word == _STUCK:
+                    raise Mismatch(
+                        f"Rank {rank} is in a collective inside main_first, while rank {runtime.rank()} "
+                        "waits for it to leave the block. Move the collective out of the block."
+                    )
+                if word != _DONE:
+                    raise PeerLost(f"Rank {rank} {'failed' if word else 'was lost'} inside main_first.")
+    finally:
+        activity.state.patient -= 1
+
+
+@contextlib.contextmanager
+def _refusing_collectives(waiting: set[int], lines: _Lines) -> Iterator[None]:
+    """A collective with a waiting rank is a deadlock that no alarm would show, so tell that rank."""
+    over = threading.Event()
+    before = _torch_collectives()
+
+    def watch() -> None:
+        while not over.wait(0.5):
+            busy = (one for one in list(activity.channels) if one.entered > one.finished)
+            if _torch_collectives() > before or any(not waiting.isdisjoint(one.ranks) for one in busy):
+                _say(lines, _STUCK)
+                return
+
+    watcher = threading.Thread(target=watch, name="instep-main-first", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+def _torch_collectives() -> int:
+    """How many collectives the default group has begun, where torch tells."""
+    try:
+        return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def _close_in_child() -> None:
+    # A pool of workers that outlived the working rank would keep its connections open.
+    for line in list(_connections):
+        line.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)
