@@ -131,9 +131,13 @@ class Transport(ABC):
         )
         return value if source == self.index else pickle.loads(blobs[source])
 
+    def disown(self) -> None:
+        """Refuse further use without telling the other ranks, as a forked child must."""
+        self.closed = self._busy = True
+
     def close(self) -> None:
         """Leave the channel. It needs no other rank; one that still waits for this one gets an error."""
-        self.closed = self._busy = True
+        self.disown()
         if self.channel in activity.channels and self.channel.finished == self.channel.entered:
             activity.channels.remove(self.channel)
 
@@ -157,11 +161,11 @@ class Transport(ABC):
                 "instep.shutdown(), in the rank's own process, and not in a loader worker."
             )
         raise InstepError(
-            f"{op} can't run on rank {self.ranks[self.index]}: {self._place()} was interrupted or is still "
-            "running. Call collectives from one thread, not from signal handlers, and restart after a failed one."
+            f"{op} can't run on rank {self.ranks[self.index]}: {self.place()} was interrupted or is still "
+            "running. Call collectives from one thread, not from signal handlers; restart after a failure."
         )
 
-    def _place(self) -> str:
+    def place(self) -> str:
         return f"{self.channel.op} #{self.channel.entered} on channel {self.channel.name!r}"
 
     def _mismatch(self, signatures: Sequence[bytes]) -> Mismatch:
@@ -170,8 +174,8 @@ class Transport(ABC):
         other = next(index for index, seen in enumerate(signatures) if seen != signatures[0])
         first, second = (signatures[index].decode(errors="replace").rstrip() for index in (0, other))
         return Mismatch(
-            f"Ranks disagree on collective #{self.channel.entered}: rank {self.ranks[0]} is in {first}, but rank "
-            f"{self.ranks[other]} is in {second}. Every rank must make the same calls in the same order."
+            f"Ranks disagree on collective #{self.channel.entered}: rank {self.ranks[0]} is in {first}, but "
+            f"rank {self.ranks[other]} is in {second}. Every rank must make the same calls in the same order."
         )
 
 

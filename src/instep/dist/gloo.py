@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from instep.dist import backends, layout, reductions
 from instep.dist.base_transport import SIGNATURE_BYTES, Pending, Transport, signature
@@ -14,6 +16,7 @@ from instep.dist.members import Members
 
 _NATIVE = {torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64}
 _FRAME_BYTES = 384
+_YEAR_S = 365 * 86400
 
 
 class GlooTransport(Transport):
@@ -99,8 +102,10 @@ class GlooTransport(Transport):
         mine = signature(op, operand)
         frame = layout.from_blob((mine + bytes([len(payload)]) + payload).ljust(_FRAME_BYTES))
         table = frame.new_empty(self.size, _FRAME_BYTES)
+        options = AllgatherOptions()
+        options.timeout = timedelta(seconds=min(self.timeout_s, _YEAR_S))
         try:
-            self._group.allgather([list(table)], [frame]).wait()
+            self._group.allgather([list(table)], [frame], options).wait()
         except RuntimeError as error:
             self._fail(error)
         blob = layout.to_blob(table)
@@ -131,7 +136,7 @@ class GlooTransport(Transport):
         self._end()
 
     def _fail(self, error: RuntimeError) -> None:
-        explained = backends.explain(error, self._place(), self.timeout_s)
+        explained = backends.explain(error, self.place(), self.timeout_s)
         raise explained from (None if explained is error else error)
 
 

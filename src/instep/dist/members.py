@@ -40,7 +40,7 @@ def members_of(group: Group, what: str) -> Members:
     if not isinstance(group, dist.ProcessGroup):
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             raise InstepError(
-                f"Rank {runtime.rank()} called {what} on a group that it is not in. Call it on the members only."
+                f"Rank {runtime.rank()} called {what} on a group that it is not in. Only members may call it."
             )
         raise InstepError(f"{what} takes a group from torch.distributed.new_group, not {group!r}.")
     return Members(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group))

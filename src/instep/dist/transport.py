@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 import weakref
 
 import torch.distributed as dist
@@ -54,9 +55,24 @@ def _connect(name: str, members: Members, borrow: bool) -> Transport:
         return Alone(name, members)
     name = unique_name(name, members)
     has_gloo = members.backend_for("cpu") == "gloo"
-    transport = GlooTransport(name, members, members.group if has_gloo and borrow else None)
+    # Ranks agree on shared memory over Gloo, which notices a dead one, as the store would not.
+    gloo = GlooTransport(name, members, members.group if has_gloo else None)
+    transport: Transport | None = _in_shared_memory(name, gloo)
+    if transport is None and (borrow or not has_gloo):
+        transport = gloo
+    else:
+        gloo.close()
+        transport = transport or GlooTransport(name, members, None)
     _open.add(transport)
     return transport
+
+
+def _in_shared_memory(name: str, helper: Transport) -> Transport | None:
+    if sys.platform != "linux":
+        return None
+    from instep.dist.shm.transport import connect
+
+    return connect(name, helper)
 
 
 def _close_all() -> None:
@@ -69,7 +85,7 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     for transport in _open:
-        transport.closed = transport._busy = True
+        transport.disown()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,0 +1,1 @@
+"""The transport between ranks that can map the same memory. Linux only."""
