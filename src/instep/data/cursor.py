@@ -1,0 +1,151 @@
+"""A loader's position, and the loops that move it. Plain loops and ``windows`` share it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice, repeat
+from typing import Any
+
+from instep.data import agreement, randomness
+from instep.data.fetching import Fetcher, IndexTask, Loaded, Receipt, StreamTask
+from instep.data.gathering import Trail
+from instep.data.order import Order
+from instep.data.steps import Cut, count_steps
+from instep.data.workers import Workers
+from instep.dist.members import Group, members_of
+from instep.errors import InstepError
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    per_rank: int | None
+    overall: int | None
+    drop_last: bool
+    batched: bool
+    collate: Callable[[Any], Any]
+
+
+@dataclass(slots=True)
+class Visit:
+    """One loop over a loader."""
+
+    epoch: int
+    cut: Cut
+    sharers: int
+    """The number of ranks if a sampler has done the sharding, so that positions are one rank's. Else 1."""
+    generation: int
+    steps: Iterator[Loaded]
+    seen: Trail = field(default_factory=Trail)
+
+
+class Cursor:
+    def __init__(self, order: Order, batching: Batching, group: Group, options: dict[str, Any]) -> None:
+        self.order = order
+        self.epoch = self.consumed = 0
+        self.seen = Trail()
+        self._batching = batching
+        self._group = group
+        self._options = options
+        self._workers = self._new_workers()  # now, so that torch refuses bad options now
+        self._name = agreement.name_loader(order.dataset_length() or 0)
+        self._generation = 0  # rises whenever the loops that are under way can't go on
+        self._restored = self._order_checked = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._generation += 1
+            self._move(epoch, 0)
+
+    def restore(self, epoch: int, consumed: int) -> None:
+        self._generation += 1
+        self._move(epoch, consumed)
+        self._restored = True
+
+    def count(self, merge: bool) -> int:
+        """Steps in a whole epoch. Raises ``TypeError`` where that is unknown."""
+        cut, _ = self._cut(merge)
+        length = self.order.length(cut)
+        if not self.order.batched:
+            return count_steps(length, cut)
+        steps = sum(1 for _ in self.order.steps(self.epoch, 0, cut))
+        self._move(self.epoch, self.consumed)  # some samplers advance their epoch when they are read
+        return steps
+
+    def begin(self, merge: bool) -> Visit:
+        cut, sharers = self._cut(merge)
+        for sampler in self.order.samplers():
+            told = getattr(sampler, "epoch", None)
+            if hasattr(sampler, "set_epoch") and isinstance(told, int):
+                self.set_epoch(told)  # it is kept at the loader's, so a difference is the user's wish
+        self._move(self.epoch, self.consumed if self._restored else 0)
+        self._check(cut)
+        self._restored = False
+        if self._options.get("persistent_workers"):
+            self._generation += 1  # the workers can serve one loop only
+        else:
+            self._workers = self._new_workers()
+
+        epoch, start = self.epoch, self.consumed // sharers
+        key: tuple[int, ...] = (self.order.seed, epoch)
+        if sharers > 1:
+            key += (members_of(self._group, "instep.DataLoader").index,)
+        tasks: Iterator[IndexTask | StreamTask]
+        if self.order.is_stream:
+            tasks = repeat(StreamTask(key, self._generation, epoch, start, cut))
+        else:
+            tasks = (IndexTask(key, step) for step in self.order.steps(epoch, start, cut))
+        steps = self._workers.run(tasks, randomness.seeds_for("workers", key, cut.rank)[0])
+        return Visit(epoch, cut, sharers, self._generation, steps)
+
+    def take(self, visit: Visit, count: int) -> list[Loaded]:
+        """Up to ``count`` steps. They count as consumed only once they are committed."""
+        if visit.generation != self._generation:
+            raise InstepError(
+                "This loop can't go on: its loader was restored, set to another epoch, or lent its "
+                "persistent workers to another loop. Leave the loop and start a new one."
+            )
+        return list(islice(visit.steps, count))
+
+    def commit(self, visit: Visit, receipt: Receipt) -> None:
+        visit.seen.extend(receipt.indices)
+        self.seen = visit.seen
+        self._move(visit.epoch, receipt.end * visit.sharers, tell_samplers=visit.epoch != self.epoch)
+
+    def finish(self, visit: Visit) -> None:
+        self.seen = visit.seen
+        self._move(visit.epoch + 1, 0)
+
+    def _move(self, epoch: int, consumed: int, tell_samplers: bool = True) -> None:
+        self.epoch, self.consumed = epoch, consumed
+        for sampler in self.order.samplers() if tell_samplers else ():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def _cut(self, merge: bool) -> tuple[Cut, int]:
+        members, batching = members_of(self._group, "instep.DataLoader"), self._batching
+        rank, ranks = members.index, len(members.ranks)
+        size = batching.overall or (batching.per_rank or 1) * ranks
+        if not self.order.is_presharded(rank, ranks):
+            return Cut(size, rank, ranks, batching.drop_last, merge and batching.batched and size >= ranks), 1
+        if size % ranks:
+            raise InstepError(
+                f"The sampler shards by itself, so global_batch_size={size} must be a multiple of the "
+                f"{ranks} ranks. Leave the sampler out to use any size."
+            )
+        return Cut(size // ranks, 0, 1, batching.drop_last, merge=False), ranks
+
+    def _check(self, cut: Cut) -> None:
+        length = self.order.dataset_length()
+        if self.order.sampler is None and length is not None and self.consumed > length:
+            raise InstepError(
+                f"The restored position is item {self.consumed} of epoch {self.epoch}, but the data set "
+                f"has {length} items. Restore with the same data, or call set_epoch to move on."
+            )
+        if cut.ranks > 1 and not self._order_checked:
+            self._order_checked = True
+            opening = self.order.opening(self.epoch, cut)
+            self._move(self.epoch, self.consumed)
+            agreement.check_same_order(f"{self._name}/{self.epoch}", self._group, opening)
+
+    def _new_workers(self) -> Workers:
+        batching = self._batching
+        return Workers(Fetcher(self.order.dataset, batching.collate, batching.batched), self._options)

@@ -1,0 +1,79 @@
+"""``instep.windows``: groups microbatches into optimizer steps, equally many on every rank."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from instep.data.loader import DataLoader, whole_number
+from instep.dist import collectives, runtime
+
+T = TypeVar("T")
+
+
+def windows(iterable: Iterable[T], size: int = 1, *, group: dist.ProcessGroup | None = None) -> "Windows[T]":
+    """Lists of up to ``size`` microbatches, until every rank has run out.
+
+    A rank that runs out early gets short or empty lists. An ``instep.DataLoader`` merges no steps here, and
+    its position moves a window at a time.
+    """
+    runtime.require_init("instep.windows")
+    return Windows(iterable, whole_number("size", size, 1), group)
+
+
+class Windows(Generic[T]):
+    """An iterator that has a length where the loader has one, for progress bars and schedules."""
+
+    def __init__(self, source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> None:
+        self._source = source
+        self._size = size
+        # Generators, so that only asking for the length leaves a restored position alone.
+        self._windows: Iterator[list[T]] = (
+            _of_loader(source, size, group)
+            if isinstance(source, DataLoader)
+            else _of_any(source, size, group)
+        )
+
+    def __iter__(self) -> Iterator[list[T]]:
+        return self
+
+    def __next__(self) -> list[T]:
+        return next(self._windows)
+
+    def __len__(self) -> int:
+        if not isinstance(self._source, DataLoader):
+            raise TypeError("Only windows over an instep.DataLoader have a length.")
+        return -(-self._source._cursor.count(merge=False) // self._size)
+
+
+def _of_any(source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> Iterator[list[T]]:
+    items = iter(source)
+    while True:
+        window = list(islice(items, size))
+        if len(window) < size:
+            items = iter(())  # some iterators start again when they are asked after their end
+        if not _any_rank(bool(window), group):
+            return
+        yield window
+
+
+def _of_loader(loader: DataLoader, size: int, group: dist.ProcessGroup | None) -> Iterator[list[Any]]:
+    cursor = loader._cursor
+    visit = cursor.begin(merge=False)
+    group = loader.group if group is None else group
+    # Ranks that walk one order run out together, and need not ask each other.
+    must_ask = visit.sharers > 1 or group is not loader.group
+    while True:
+        steps = cursor.take(visit, size)
+        if not (_any_rank(bool(steps), group) if must_ask else steps):
+            break
+        for step in steps:
+            cursor.commit(visit, step.receipt)
+        yield [step.batch for step in steps if step.receipt.indices]
+    cursor.finish(visit)
+
+
+def _any_rank(has_data: bool, group: dist.ProcessGroup | None) -> bool:
+    return bool(collectives.all_reduce(torch.tensor([int(has_data)], device="cpu"), group=group))

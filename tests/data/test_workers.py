@@ -1,0 +1,112 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+from support import processes
+from support.ranks import run_ranks
+
+import instep
+
+
+class Stuck(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(600 if index else 0)
+        return index
+
+
+def signal_from_outside(name, pids):
+    subprocess.run(["sh", "-c", f'kill -s {name} "$@"', "sh", *map(str, pids)], check=True)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_survive_stop_signals_that_their_rank_did_not_send(context):
+    def load():
+        count = 2 if context == "fork" else 1
+        batches = iter(instep.DataLoader(range(40), 2, num_workers=count, multiprocessing_context=context))
+        seen = next(batches).tolist()
+        workers = multiprocessing.active_children()
+        for name in ("TERM", "USR1", "TERM"):
+            signal_from_outside(name, [worker.pid for worker in workers])
+            seen += next(batches).tolist()
+        seen += torch.cat(list(batches)).tolist()
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        return seen, [worker.exitcode for worker in workers] == [0] * count
+
+    assert run_ranks(1, load) == [(list(range(40)), True)]
+
+
+def test_a_stuck_worker_ends_when_its_rank_terminates_it():
+    def load():
+        batches = iter(instep.DataLoader(Stuck(), 1, num_workers=1))
+        next(batches)
+        (worker,) = multiprocessing.active_children()
+        worker.terminate()
+        worker.join(30)
+        return worker.exitcode
+
+    assert run_ranks(1, load) == [0]
+
+
+def test_a_stuck_worker_ends_when_its_rank_is_killed(tmp_path):
+    def load():
+        batches = iter(instep.DataLoader(Stuck(), 1, num_workers=1))
+        next(batches)
+        (tmp_path / "pid").write_text(str(multiprocessing.active_children()[0].pid))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    run_ranks(1, load, may_die=[0])
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(int((tmp_path / "pid").read_text()))
+        worker.wait(30)
+        assert not processes.is_alive(worker)
+
+
+def test_the_position_ignores_prefetching_and_workers_see_the_users_data_set():
+    class Opened(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            if index == 6:
+                raise KeyError("bad row")
+            return self.handle
+
+    def open_handle(worker_id):
+        torch.utils.data.get_worker_info().dataset.handle = worker_id
+
+    def load():
+        loader = instep.DataLoader(Opened(), 2, num_workers=2, prefetch_factor=4, worker_init_fn=open_handle)
+        batches = iter(loader)
+        assert [next(batches).tolist() for _ in range(3)] == [[0, 0], [1, 1], [0, 0]]
+        with pytest.raises(KeyError, match="bad row"):
+            next(batches)
+        return loader.state_dict()
+
+    assert run_ranks(1, load) == [{"epoch": 0, "consumed": 6}]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_stream_is_not_repeated_by_workers(persistent):
+    class Stream(torch.utils.data.IterableDataset):
+        def set_epoch(self, epoch):
+            self.first = 100 * epoch
+
+        def __iter__(self):
+            return iter(range(self.first, self.first + 9))
+
+    def load():
+        with pytest.warns(UserWarning, match="no effect"):
+            loader = instep.DataLoader(Stream(), 2, num_workers=2, persistent_workers=persistent)
+        next(iter(loader))
+        return [loader.gather(torch.cat(list(loader))).tolist() for _ in range(2)]
+
+    assert run_ranks(2, load) == [[list(range(9)), list(range(100, 109))]] * 2
