@@ -73,10 +73,26 @@ def test_part_of_an_allocation():
 
 
 def test_a_node_gets_the_cpus_and_gpus_of_all_its_tasks():
-    srun = placed("", **BATCH, SLURM_CPUS_PER_TASK=4, SLURM_GPUS_PER_TASK="a100:2").srun
-    assert srun[:6] == ("env", "-u", "SLURM_CPUS_PER_TASK", "-u", "SLURM_GPUS_PER_TASK", "srun")
-    assert "--gpus=12" in srun
-    assert "--gpus-per-node=2" in placed("--nnodes 2", **BATCH, SLURM_GPUS_PER_TASK=1).srun
+    Path("bin/scontrol").write_text(
+        """#!/bin/sh
+        echo '   NumNodes=3 NumCPUs=12
+        Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:3(IDX:0-1,5),gpu:t4:1(IDX:6),nic:1(IDX:0)
+        Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu(IDX:2-3)'"""
+    )
+    Path("bin/scontrol").chmod(0o755)
+    env = BATCH | {"SLURM_CPUS_PER_TASK": 4, "SLURM_GPUS_PER_TASK": 2}
+    plan, notes = planned("--nnodes 2 train.py", **env)
+    assert plan.placement.srun[:6] == (
+        "env",
+        "-u",
+        "SLURM_CPUS_PER_TASK",
+        "-u",
+        "SLURM_GPUS_PER_TASK",
+        "srun",
+    )
+    assert "--gpus-per-node=4" in plan.placement.srun and not notes
+    plan, [note] = planned("train.py", **env)
+    assert "--gpus-per-node=2" in plan.placement.srun and "from 2 to 4 GPUs" in note
 
 
 def test_a_task_a_node_is_that_nodes_launcher_and_needs_no_slurm_programs():

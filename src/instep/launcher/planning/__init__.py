@@ -1,1 +1,1 @@
-"""From what the user asked for, and the environment, to a plan. Nothing here starts a process."""
+"""From what the user asked for, and the environment, to a plan."""

@@ -1,23 +1,27 @@
 """Spreads a job over a Slurm allocation: one task a node, with all that the allocation has there."""
 
+import re
 import shutil
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
 
+from instep.discovery import hostlist
 from instep.discovery.slurm import Allocation
 from instep.errors import UsageError
 from instep.launcher.plan import Host, OverSrun
 from instep.launcher.planning import hosts
-from instep.launcher.planning.request import Request
+from instep.launcher.planning.request import Choice, Request
 
+_GPU_REQUESTS = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK")
 # srun reads these as options. They describe the tasks that the user asked for, not one launcher a node.
-_PER_TASK = (
-    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPUS_PER_TASK"),
-    *("SLURM_NTASKS_PER_CORE", "SLURM_NTASKS_PER_SOCKET", "SLURM_NTASKS_PER_GPU", "SLURM_EXACT"),
-    *("SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_DISTRIBUTION", "SLURM_EXCLUSIVE", "SLURM_LABELIO"),
+_NOT_PER_NODE = (
+    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_NTASKS_PER_CORE", "SLURM_NTASKS_PER_SOCKET"),
+    *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_DISTRIBUTION"),
+    *("SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", *_GPU_REQUESTS),
 )
 
 
-def over_srun(request: Request, granted: Allocation, env: Mapping[str, str]) -> OverSrun:
+def over_srun(request: Request, granted: Allocation, env: Mapping[str, str]) -> Choice:
     chosen = hosts.choose([Host(name) for name in granted.hosts], request.include, request.exclude)
     if any(host.slots for host in chosen):
         raise UsageError(
@@ -36,31 +40,45 @@ def over_srun(request: Request, granted: Allocation, env: Mapping[str, str]) -> 
         )
     chosen = chosen[:most]
     count = len(chosen)
-    whole = count == len(granted.hosts)
+    names = [host.name for host in chosen]
+    gpus = [] if re.search("--gres|--gpus|-G", " ".join(request.srun_args)) else _gpus(granted, names, env)
     srun = [
         *("srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"),
-        *([] if whole else ["--nodelist=" + ",".join(host.name for host in chosen)]),
+        *(["--nodelist=" + ",".join(names)] if count < len(granted.hosts) else []),
         # Without --overlap the step would queue behind an interactive shell, or behind another instep run.
-        *("--overlap", "--cpu-bind=none", "--export=ALL"),
+        *("--overlap", "--export=ALL"),
         # The coordinator decides when the others stop, after it has heard from them.
         *("--kill-on-bad-exit=0", "--wait=0"),
         *(["--no-kill"] if least < count else []),
-        *_gpu_options(granted, env, whole),
+        *([f"--gpus-per-node={min(gpus)}"] if gpus and min(gpus) else []),
         *request.srun_args,
     ]
-    stale = [*_PER_TASK, *([] if whole else ["SLURM_GPUS"])]
-    unset = [word for name in stale if name in env for word in ("-u", name)]
+    unset = [word for name in _NOT_PER_NODE if name in env for word in ("-u", name)]
     command = ("env", *unset, *srun) if unset else tuple(srun)
-    return OverSrun(
-        count, request.nproc, command, least if least < count else None, request.master_port or None
+    min_nodes = least if least < count else None
+    uneven = (
+        f"The nodes have from {min(gpus or [0])} to {max(gpus or [0])} GPUs, and srun gives each the fewest. "
+        "To use all, ask Slurm with --gpus-per-node, or start instep under srun with a task for each GPU."
     )
+    placement = OverSrun(count, request.nproc, command, min_nodes, request.master_port or None)
+    return Choice(placement, notes=(uneven,) if len(set(gpus)) > 1 else ())
 
 
-def _gpu_options(granted: Allocation, env: Mapping[str, str], whole: bool) -> list[str]:
-    """A step that names no GPUs inherits the job's request, and a request per task would get one task's."""
-    per_task = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    if per_task.isdecimal() and granted.num_tasks:
-        total = int(per_task) * granted.num_tasks
-        return [f"--gpus={total}" if whole else f"--gpus-per-node={total // granted.num_nodes}"]
-    unsuitable = per_task or "SLURM_NTASKS_PER_GPU" in env or ("SLURM_GPUS" in env and not whole)
-    return [f"--gpus-per-node={granted.gpus_per_node}"] if unsuitable and granted.gpus_per_node else []
+def _gpus(granted: Allocation, names: Sequence[str], env: Mapping[str, str]) -> list[int]:
+    """Each node's GPUs, if the job asked for them in a way that its step must not inherit.
+
+    A request per task would give a node one task's GPUs. With a total, Slurm 22.05 gives all but the last
+    node a single GPU.
+    """
+    if not any(name in env for name in _GPU_REQUESTS):
+        return []
+    ask = ["scontrol", "--details", "show", "job", granted.job_id]
+    try:
+        details = subprocess.run(ask, env=env, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        details = ""
+    counts = {}
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) .* GRES=(.*)", details, re.MULTILINE):
+        indices = re.findall(r"\bgpu(?::[^(,]*)?\(IDX:([\d,-]+)\)", resources)
+        counts |= dict.fromkeys(hostlist.expand(nodes), sum(len(hostlist.expand(f"[{i}]")) for i in indices))
+    return [counts.get(name, granted.gpus_per_node or 0) for name in names]

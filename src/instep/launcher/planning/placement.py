@@ -27,7 +27,7 @@ def place(request: Request, env: Mapping[str, str]) -> Choice:
         return joining.as_task(request, task, env)
     granted = None if task or stay or standard.is_torchrun(env) else slurm.allocation(env)
     if granted and _spreads(request, granted, env):
-        return Choice(allocation.over_srun(request, granted, env))
+        return allocation.over_srun(request, granted, env)
     if several:
         _refuse_selection(request, "there is no --hosts or --hostfile to choose from")
         return joining.by_hand(request, env)
