@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint bench soak chaos
+
+demo: $(VENV)/.demo
+	$(BIN)/instep run -n 2 examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/instep bench
+
+soak: $(VENV)/.dev
+	$(BIN)/python tools/soak.py
+
+chaos: $(VENV)/.dev
+	$(BIN)/python tools/chaos.py
+
+$(VENV)/.demo: pyproject.toml requirements/demo.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements/demo.txt -e .
+	$(BIN)/python -m compileall -q src
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo requirements/dev.txt
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/dev.txt
+	touch $@

@@ -1,0 +1,107 @@
+"""``instep status``."""
+
+import json
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from instep.codec import Json, decode
+from instep.diagnosis import wording
+from instep.diagnosis.evidence import RankState, users_place
+from instep.diagnosis.waits import find_straggler
+from instep.errors import InstepError, UsageError
+from instep.launcher import door
+
+_REFRESH_S = 1.0
+
+
+@click.command("status")
+@click.argument("job", required=False)
+@click.option("--watch", "-w", is_flag=True, help="Keep the view up to date until the job ends.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+def command(job: str | None, watch: bool, as_json: bool) -> None:
+    """List your jobs on this host. For JOB, or for the only one, show each rank too.
+
+    JOB is a name from the list, a launcher's process id or a run folder.
+    """
+    if watch and as_json:
+        raise UsageError("--watch draws tables. Leave out either it or --json.")
+    address = door.find_job(job) if job else None
+    if as_json:
+        click.echo(json.dumps(_look(address), indent=2))
+    elif not watch:
+        click.echo(_view(_look(address)))
+    else:
+        _watch(address)
+
+
+def _look(address: str | None) -> list[Json]:
+    jobs = {address: {}} if address else door.running_jobs()
+    if len(jobs) != 1:
+        return list(jobs.values())
+    job = door.ask(next(iter(jobs)), "ranks")
+    return [job | {"straggler": find_straggler(decode(tuple[RankState, ...], job["ranks"]))}]
+
+
+def _watch(address: str | None) -> None:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(highlight=False)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                jobs = _look(address)
+            except InstepError:
+                jobs = []
+            if not jobs:
+                break
+            if console.is_terminal:
+                live.update(Text(_view(jobs), no_wrap=True, overflow="ellipsis"), refresh=True)
+            else:
+                print(_view(jobs), end="\n\n", file=sys.__stdout__, flush=True)
+            time.sleep(_REFRESH_S)
+    click.echo("No job is running any more. `instep report` tells how the last one ended.")
+
+
+def _view(jobs: Sequence[Json]) -> str:
+    if not jobs:
+        return "You have no running job on this host."
+    heading = ("JOB", "PID", "STATE", "NODES", "RANKS", "RESTARTS", "UP", "COMMAND")
+    text = _table([heading, *map(_job_row, jobs)])
+    if len(jobs) == 1 and (states := decode(tuple[RankState, ...], jobs[0]["ranks"])):
+        heading = ("RANK", "HOST", "PID", "STATE", "CPU", "MEMORY", "COLLECTIVES", "WAITS")
+        rows = [_rank_row(state, state.rank == jobs[0]["straggler"]) for state in states]
+        text += "\n\n" + _table([(*heading, "LINE"), *rows])
+    return text
+
+
+def _job_row(job: Json) -> tuple[object, ...]:
+    counts = (job.get(name, "") for name in ("nodes", "world_size", "restarts"))
+    uptime = wording.duration(round(job.get("uptime_s", 0)))
+    return job["run"], job["pid"], job["state"], *counts, uptime, shlex.join(job.get("command", ()))
+
+
+def _rank_row(state: RankState, is_straggler: bool) -> tuple[object, ...]:
+    waits = "" if state.waiting_share is None else f"{state.waiting_share:.0%}"
+    line = users_place(state.stack) + ("  <- straggler" if is_straggler else "")
+    load = ("", "") if state.gone else (f"{state.cpu_percent:.0f}%", wording.size(state.memory_bytes))
+    return state.rank, state.host, state.pid, _state(state), *load, state.count, waits, line
+
+
+def _state(state: RankState) -> str:
+    if state.exit_code is not None:
+        return wording.signal_name(-state.exit_code) if state.exit_code < 0 else f"exited {state.exit_code}"
+    if state.condition != "running":
+        return state.condition
+    return "debugging" if state.debugging else "waiting" if state.waiting or state.patient else "running"
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[wording.printable(str(cell).replace("\n", " "), 100) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,92 @@
+"""All that is known of a rank at one moment. Verdicts, hang warnings and status tables are drawn from it."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from instep.diagnosis.causes import Cause
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/|^<(frozen|string)")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+    @property
+    def in_library(self) -> bool:
+        return self.file.startswith(_PACKAGE) or bool(_LIBRARY.search(self.file))
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+Stack = tuple[Frame, ...]
+"""Outermost frame first."""
+
+
+def users_place(stack: Stack) -> str:
+    """The innermost line that the user wrote, else the innermost of all."""
+    frames = [frame for frame in stack if not frame.in_library] or stack
+    return frames[-1].place if frames else ""
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A rank's oldest unfinished collective in one group, or else its last."""
+
+    group: str
+    ranks: tuple[int, ...]
+    """The members. Empty means all ranks."""
+    number: int
+    """Counts from 1 in the group. 0 marks a wait with no number, such as ``init_process_group`` or ``recv``."""
+    op: str
+    operand: str = ""
+    unfinished: bool = False
+    stack: Stack = ()
+    """Where it was called, which may not be where the rank now blocks."""
+
+
+@dataclass(frozen=True)
+class Error:
+    summary: str
+    traceback: str
+    cause: Cause = "own"
+    exit_code: int | None = None
+    """Set where the error is a SystemExit."""
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    host: str
+    pid: int = 0
+    log: str = ""
+    exit_code: int | None = None
+    """Negative for a signal. Known as soon as the script is over, while the process may still be cleaning up."""
+    gone: bool = False
+    error: Error | None = None
+    """What ended the script or, while `exit_code` is None, what it is handling."""
+    stack: Stack = ()
+    collectives: tuple[Collective, ...] = ()
+    condition: Literal["running", "stopped", "silent", "unwatched", "unreachable"] = "running"
+    """A silent rank holds the GIL or is blocked in the kernel; an unwatched one has no probe."""
+    patient: bool = False
+    debugging: bool = False
+    stop_asked: bool = False
+    stop_agreed: bool = False
+    stderr_tail: str = ""
+    finding: str = ""
+    """What the host can tell about a death by signal."""
+    count: int = 0
+    waiting_share: float | None = None
+    """The part of the last few seconds that it spent in collectives."""
+    waiting: bool = False
+    cpu_percent: float = 0.0
+    memory_bytes: int = 0

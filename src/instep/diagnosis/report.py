@@ -1,0 +1,162 @@
+"""The failure report, as text for the screen and as the records of ``report.json``."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep.diagnosis import wording
+from instep.diagnosis.evidence import RankState
+from instep.diagnosis.tracebacks import worker_of
+from instep.diagnosis.verdict import Kind, Verdict, cause, has_failed
+
+FORMAT = 1
+_MOST_TRACEBACK_LINES = 24
+_CARETS = re.compile(r"\s*[~^]+\s*")
+
+
+@dataclass(frozen=True)
+class Culprit:
+    rank: int | None
+    """None for a host that was lost before it had ranks."""
+    host: str
+    kind: Kind
+    summary: str
+    traceback: str = ""
+    pid: int = 0
+    log: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    attempt: int
+    culprit: Culprit
+    exit_code: int
+    text: str
+    after_s: float = 0.0
+    same_error: tuple[int, ...] = ()
+    consequences: tuple[int, ...] = ()
+    """Ranks that failed only because the culprit did."""
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: str
+    exit_code: int
+    restarts: int = 0
+    culprit: Culprit | None = None
+    failures: tuple[Failure, ...] = ()
+    resizes: int = 0
+    world_size: int = 0
+    run: str = ""
+    command: tuple[str, ...] = ()
+    started: str = ""
+    duration_s: float = 0.0
+    text: str = ""
+    format: int = FORMAT
+
+
+def describe(verdict: Verdict, states: Sequence[RankState], attempt: int, after_s: float) -> Failure:
+    """`states` are the ranks as they ended, which shows who else ran into the same error meanwhile."""
+    culprit = verdict.culprit
+    others = [state for state in states if state.rank != culprit.rank]
+    raised = [state for state in others if state.error is not None and state.error.exit_code is None]
+    same = [s.rank for s in raised if s.error and s.error.summary == verdict.summary and s.exit_code]
+    victims = [s.rank for s in others if has_failed(s) and cause(s) != "own" and s.rank not in same]
+    if verdict.kind == "lost-node":
+        lines = [f"{verdict.summary} (after {wording.duration(after_s)})"]
+        lines.append(f"it ran {wording.ranks(s.rank for s in states if s.host == culprit.host)}")
+    else:
+        who = f"rank {culprit.rank} ({culprit.host}, pid {culprit.pid})"
+        lines = [f"{who} {_deed(verdict)} after {wording.duration(after_s)}", *_evidence(verdict)]
+    if same:
+        lines.append(f"{wording.ranks(same)} raised the same error")
+    accounted = {*same, *victims, *(state.rank for state, _ in verdict.conflict)}
+    unrelated = [s for s in raised if s.rank not in accounted and s.exit_code and cause(s) == "own"]
+    lines += [f"rank {s.rank} also failed: {s.error.summary}" for s in unrelated[:3] if s.error]
+    accounted.update(state.rank for state in unrelated[:3])
+    lines += _bystanders(verdict, others, victims, accounted)
+    if culprit.log:
+        lines.append(f"log: {culprit.log}")
+    record = Culprit(
+        culprit.rank, culprit.host, verdict.kind, verdict.summary, verdict.traceback, culprit.pid, culprit.log
+    )
+    text = "\n".join(map(wording.printable, lines))
+    return Failure(attempt, record, verdict.exit_code, text, round(after_s, 3), tuple(same), tuple(victims))
+
+
+def _deed(verdict: Verdict) -> str:
+    if verdict.kind == "exception":
+        worker = worker_of(verdict.traceback)
+        return f"failed in {worker}" if worker else "failed"
+    if verdict.kind in ("exit", "signal"):
+        return wording.ending(verdict.culprit.exit_code or (verdict.culprit.error or verdict).exit_code or 0)
+    return "hung" if verdict.kind == "hang" else "is in a mismatch with other ranks"
+
+
+def _evidence(verdict: Verdict) -> list[str]:
+    culprit = verdict.culprit
+    if verdict.kind == "hang":
+        blocks = wording.folded_stacks(verdict.absent, most_frames=4)[:3]
+        return [f"  {verdict.summary}", *(line for block in blocks for line in block)]
+    if verdict.conflict:
+        advice = "  Every rank has to call the same collectives, in the same order and with the same sizes."
+        return [*wording.conflict_lines(verdict.conflict), advice]
+    if verdict.kind != "signal" and culprit.error is not None:
+        return _shorten(culprit.error.traceback)
+    lines = [f"  {culprit.finding}"] if culprit.finding else []
+    if culprit.stack and culprit.exit_code:
+        lines += ["  its last known Python stack:", *wording.stack_lines(culprit.stack, most=6)]
+    if culprit.exit_code and (tail := culprit.stderr_tail.strip().splitlines()[-8:]):
+        lines += ["  its last words on standard error:", *(f"    {line}" for line in tail)]
+    return lines
+
+
+def _shorten(traceback: str) -> list[str]:
+    """Fit a traceback on the screen: drop the frames of libraries first, and only then the middle."""
+    lines = [
+        line if line.startswith(" ") else f"  {line}"
+        for line in traceback.splitlines()
+        if line.strip() and not _CARETS.fullmatch(line) and not line.startswith("Traceback (most")
+    ]
+    index = 0
+    while len(lines) > _MOST_TRACEBACK_LINES and index + 2 < len(lines):
+        frame, following = lines[index], lines[index + 2]
+        if frame.startswith("  File ") and "-packages/" in frame and following.startswith("  File "):
+            del lines[index : index + 2]
+        else:
+            index += 1
+    if len(lines) <= _MOST_TRACEBACK_LINES:
+        return lines
+    # Keep the last frames and the start of the message, however long that is.
+    last_frame = max((i for i, line in enumerate(lines) if line.startswith("  File ")), default=0)
+    frames, message = lines[: last_frame + 2], lines[last_frame + 2 :]
+    omitted = "  ... (the log has all of it)"
+    if len(message) > 8:
+        message = [*message[:7], omitted]
+    room = _MOST_TRACEBACK_LINES - len(message)
+    return [*(frames if len(frames) <= room else [*frames[:4], omitted, *frames[5 - room :]]), *message]
+
+
+def _bystanders(
+    verdict: Verdict, others: Sequence[RankState], victims: Sequence[int], accounted: set[int]
+) -> list[str]:
+    lines = []
+    suffered = set(victims) - {state.rank for state, _ in verdict.conflict}
+    waiting = tuple(side for side in verdict.waiting if side[0].rank != verdict.culprit.rank)
+    for what, members in list(wording.by_call(waiting).items())[:3]:
+        if failed := suffered.intersection(members):
+            who = wording.ranks(failed, "was", "were")
+            lines.append(f"{who} waiting for it in {what} and failed only as a consequence")
+        if stopped := set(members) - accounted:
+            verb = "was" if len(stopped) == 1 else "were"
+            lines.append(f"{wording.ranks(stopped, verb)} waiting for it in {what} and {verb} stopped")
+        suffered -= failed
+        accounted = accounted | set(members)
+    if suffered:
+        lines.append(f"{wording.ranks(suffered)} failed only as a consequence")
+    rest = [s.rank for s in others if s.rank not in accounted and s.exit_code != 0]
+    if rest := [
+        rank for rank in rest if rank not in {s.rank for s in others if s.condition == "unreachable"}
+    ]:
+        lines.append(f"{wording.ranks(rest, 'was', 'were')} stopped")
+    return lines

@@ -1,0 +1,54 @@
+"""Reads the tracebacks that Python and faulthandler print."""
+
+import re
+
+from instep.diagnosis.causes import cause_of
+from instep.diagnosis.evidence import Error, Frame, Stack
+
+_HEADING = "Traceback (most recent call last):"
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_WORKER_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process \d+|pin memory thread[^.]*)\.")
+
+
+def _last_error(traceback: str) -> str:
+    """What follows the frames of the last traceback in the text."""
+    lines = traceback.rpartition(_HEADING)[2].splitlines()
+    start = next((i for i, line in enumerate(lines) if line and not line[0].isspace()), len(lines))
+    return "\n".join(lines[start:])
+
+
+def summarise(message: str) -> str:
+    """One line for a "Type: message" text. For an error in a loader worker, the worker's own last line."""
+    if _WORKER_ERROR.search(message) and _HEADING in message:
+        message = _last_error(message)
+    return message.strip().partition("\n")[0][:500]
+
+
+def worker_of(traceback: str) -> str:
+    """Names the loader worker in which the error rose, if it rose in one."""
+    found = _WORKER_ERROR.search(traceback)
+    return found[1] if found else ""
+
+
+def error_in(stderr_tail: str) -> Error | None:
+    """The exception that a program with no probe printed last."""
+    text = _RANK_PREFIX.sub("", stderr_tail)
+    starts = [found.start() for found in re.finditer(f"^{re.escape(_HEADING)}", text, re.MULTILINE)]
+    if not starts or not (message := _last_error(text)):
+        return None
+    return Error(summarise(message), text[starts[-1] :], cause_of([message]))
+
+
+def dumped_stack(dump: str) -> Stack:
+    """From faulthandler's dump of all threads: the crashed one if it ran Python code, else the main one."""
+    threads: list[list[Frame]] = []
+    crashed = None
+    for line in dump.splitlines():
+        if line.startswith(("Thread 0x", "Current thread 0x")):
+            threads.append([])
+            if line.startswith("Current") and "Fatal Python error" in dump:
+                crashed = threads[-1]
+        elif threads and (frame := _DUMPED_FRAME.fullmatch(line)):
+            threads[-1].insert(0, Frame(frame[1], int(frame[2]), frame[3]))
+    return tuple(crashed or (threads[-1] if threads else ()))

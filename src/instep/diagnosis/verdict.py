@@ -1,0 +1,140 @@
+"""Names the rank to blame."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from instep.diagnosis import wording
+from instep.diagnosis.causes import Cause, cause_of_abort
+from instep.diagnosis.evidence import RankState, users_place
+from instep.diagnosis.waits import Sides, Standstill, awaited, find_standstill
+
+Kind = Literal["exception", "exit", "signal", "hang", "mismatch", "lost-node"]
+STOPPED = 75
+
+
+@dataclass(frozen=True)
+class Verdict:
+    culprit: RankState
+    kind: Kind
+    summary: str
+    exit_code: int = 1
+    certain: bool = True
+    """False where a moment's wait may bring the real cause to light."""
+    waiting: Sides = ()
+    conflict: Sides = ()
+    absent: tuple[RankState, ...] = ()
+
+    @property
+    def traceback(self) -> str:
+        error = self.culprit.error
+        if error is not None and self.kind in ("exception", "exit", "mismatch"):
+            return error.traceback
+        return "".join(f"{line}\n" for line in wording.stack_lines(self.culprit.stack))
+
+    @property
+    def signature(self) -> tuple[object, ...] | None:
+        """Equal for failures that look like one bug. A kill from outside, or a lost host, is never one."""
+        killed = self.kind == "signal" and self.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
+        outside = (killed and "out of memory" not in self.summary) or self.culprit.condition == "stopped"
+        if outside or self.kind == "lost-node":
+            return None
+        what = self.summary.partition(":")[0] if self.kind == "exception" else self.exit_code
+        return self.kind, what, users_place(self.culprit.stack), self.culprit.count
+
+
+def has_failed(state: RankState) -> bool:
+    stopped = state.exit_code == STOPPED and (state.stop_agreed or state.condition == "unwatched")
+    return state.exit_code not in (None, 0) and not stopped
+
+
+def cause(state: RankState) -> Cause:
+    if state.exit_code == -signal.SIGABRT:
+        return cause_of_abort(state.stderr_tail)
+    if state.error is None or (state.exit_code or 0) < 0:
+        return "own"
+    return "own" if state.error.cause == "interrupt" else state.error.cause
+
+
+def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
+    """Explain a job in which a rank failed. `order` has the failed ranks in the order that they were noticed."""
+    place = {rank: index for index, rank in enumerate(order)}
+    failed = sorted(filter(has_failed, states), key=lambda state: place.get(state.rank, len(place)))
+    standstill = find_standstill(states)
+    if own := [state for state in failed if cause(state) == "own"]:
+        return _with_waiting(blame(own[0]), standstill)
+
+    causes = {cause(state) for state in failed}
+    # A culprit that is still in a `finally` block has closed its connections, but has not failed yet.
+    unwinding = [state for state in states if _is_unwinding(state)]
+    if unwinding and "timeout" not in causes:
+        return _with_waiting(blame(unwinding[0]), standstill)
+    if standstill and standstill.conflict and not any(state.exit_code == 0 for state in standstill.absent):
+        return judge_standstill(standstill)
+    if "mismatch" in causes:
+        first = next(state for state in failed if cause(state) == "mismatch")
+        sides = tuple((state, found) for state in states if (found := awaited(state)))
+        summary = first.error.summary if first.error else "ranks met in different collectives or sizes"
+        return Verdict(first, "mismatch", summary, conflict=() if first.error else sides)
+    if standstill and standstill.absent:
+        verdict = judge_standstill(standstill)
+        heard = verdict.culprit.condition != "unreachable"
+        return replace(verdict, certain=heard and (verdict.kind == "exit" or "timeout" in causes))
+    # With no record of collectives, the errors are all that there is to go by.
+    if "timeout" in causes and (busy := [s for s in states if s.exit_code is None and s.error is None]):
+        return Verdict(
+            busy[0], "hang", "did not join a collective in time", absent=tuple(busy), certain=False
+        )
+    if "timeout" not in causes and (left := [state for state in states if state.exit_code == 0]):
+        return Verdict(left[0], "exit", "exited with status 0 while other ranks still needed it")
+    return replace(blame(failed[0]), certain=len(failed) == len(states))
+
+
+def judge_standstill(standstill: Standstill) -> Verdict:
+    """Explain a job that has to end because ranks wait in vain."""
+    if standstill.conflict:
+        if unwinding := [state for state, _ in standstill.conflict if _is_unwinding(state)]:
+            return _with_waiting(blame(unwinding[0]), standstill)
+        summary = "; ".join(line.strip() for line in wording.conflict_lines(standstill.conflict))
+        return Verdict(standstill.conflict[0][0], "mismatch", summary, conflict=standstill.conflict)
+    first, collective = standstill.waiting[0]
+    what = wording.call(first, collective)
+    if not standstill.absent:
+        summary = f"every rank is in {what}, which does not finish: look at the network and the devices"
+        return Verdict(first, "hang", summary, waiting=standstill.waiting)
+    if present := tuple(state for state in standstill.absent if state.exit_code is None):
+        culprit = min(present, key=lambda state: state.condition == "running" and state.error is None)
+        return Verdict(culprit, "hang", f"did not reach {what}", waiting=standstill.waiting, absent=present)
+    culprit = standstill.absent[0]
+    summary = f"exited with status {culprit.exit_code} while other ranks still needed it"
+    return Verdict(culprit, "exit", summary, waiting=standstill.waiting)
+
+
+def blame(state: RankState) -> Verdict:
+    """The verdict on a rank that failed by itself."""
+    error, code = state.error, state.exit_code
+    if error is not None and error.cause == "interrupt":
+        return Verdict(state, "exception", error.summary, 128 + signal.SIGINT)
+    if code is not None and code < 0:
+        summary = wording.ending(code).removeprefix("was ")
+        return Verdict(
+            state, "signal", f"{summary}: {state.finding}" if state.finding else summary, 128 - code
+        )
+    if error is not None and error.exit_code is None:
+        return Verdict(state, "exception", error.summary, code or 1)
+    code = code or (error.exit_code if error else None) or 0
+    return Verdict(state, "exit", wording.ending(code), code or 1)
+
+
+def lost_node(first: RankState, reason: str) -> Verdict:
+    return Verdict(first, "lost-node", f"host {first.host} was lost: {reason}")
+
+
+def _is_unwinding(state: RankState) -> bool:
+    return state.exit_code is None and state.error is not None and cause(state) == "own"
+
+
+def _with_waiting(verdict: Verdict, standstill: Standstill | None) -> Verdict:
+    waiting = standstill.waiting if standstill else ()
+    return replace(verdict, waiting=tuple(side for side in waiting if side[0].rank != verdict.culprit.rank))

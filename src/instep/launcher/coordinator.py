@@ -1,0 +1,337 @@
+"""Leads a job: gathers nodes, runs attempts until one ends the job, and tells every node the same report."""
+
+import base64
+import datetime
+import os
+import signal
+import time
+from dataclasses import replace
+
+from instep.codec import Json, encode
+from instep.diagnosis import wording
+from instep.diagnosis.report import Culprit, Failure, Report, describe
+from instep.diagnosis.verdict import STOPPED, Verdict
+from instep.launcher import policy, runs, seating
+from instep.launcher.attempt import Attempt, Result
+from instep.launcher.changes import Changes, Tasks
+from instep.launcher.console import Console
+from instep.launcher.plan import Plan
+from instep.launcher.policy import Over
+from instep.launcher.roster import Member, Quorum, Roster
+from instep.launcher.terminal import Terminal
+from instep.launcher.variables import Seat
+
+_REMIND_EVERY_S = (3.0, 30.0)
+
+
+class Coordinator:
+    def __init__(self, plan: Plan, quorum: Quorum, console: Console, run: str) -> None:
+        self._plan, self._settings, self._console, self._run = plan, plan.settings, console, run
+        self.changes = Changes()
+        self.roster = Roster(quorum, run, plan.settings.node_timeout_s, self.changes)
+        self.roster.take, self.roster.note = self._take, self.note
+        self.terminal = Terminal(self._lend_terminal)
+        self.folder = runs.RunFolder(run, plan.settings.log_dir)
+        self.master: tuple[str | None, int | None] = None, None
+        """The address and port that the user chose for rank 0's store."""
+        self.stopped_by_owner = False
+        self._tasks = Tasks()
+        self._started = time.time()
+        self._attempt: Attempt | None = None
+        self._running = False
+        self._verdicts: list[Verdict] = []
+        self._failures: list[Failure] = []
+        self._restarts = self._resizes = 0
+        self._stop: tuple[int, str] | None = None
+        self._interrupted_by: set[object] = set()
+        self._stop_requested = ""
+        self._resizing = False
+        self._debugged: int | None = None
+
+    def note(self, text: str, *, alarming: bool = False) -> None:
+        self._console.note(text, alarming=alarming)
+        for member in self.roster.members:
+            if member.hello.has_console:
+                member.send("note", text=text)
+
+    def take_signal(self, number: int, source: Member | None = None, reason: str = "") -> None:
+        attempt, settings = self._attempt if self._running else None, self._settings
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            if number == signal.SIGUSR1 and (attempt is None or self._resizing):
+                self.request_stop("SIGUSR1")
+            if attempt is not None:
+                attempt.forward(number)
+            return
+        if source is not None and self._lets_go(source, number):
+            return
+        # One Ctrl-C may reach every node. Only a second from the same one means "now".
+        again = source in self._interrupted_by or (attempt and attempt.is_ending and not self._interrupted_by)
+        if number == signal.SIGINT:
+            self._interrupted_by.add(source)
+        if self._stop is None:
+            self._stop = number, reason or wording.signal_name(number)
+            if number == signal.SIGINT and attempt is not None and not again:
+                self.note("stopping the ranks. Press Ctrl-C again to kill them at once.")
+        if attempt is not None:
+            within_s = settings.save_grace_s if number == signal.SIGTERM else settings.grace_s
+            attempt.stop(number, within_s)
+            attempt.end(
+                None, 0 if number == signal.SIGQUIT or (again and number == signal.SIGINT) else within_s
+            )
+        self._console.lose_patience(1.0)
+        self.changes.notify()
+
+    def request_stop(self, reason: str) -> None:
+        """Turn ``should_stop`` true with no signal, which leaves a script that never asks alone."""
+        self._stop_requested = reason
+        self.roster.broadcast("request_stop")
+
+    def suspend(self, suspended: bool) -> None:
+        self.roster.suspended = suspended
+        self.roster.broadcast("suspend", suspended=suspended)
+
+    async def answer(self, request: str) -> Json:
+        attempt = self._attempt if self._running else None
+        if request == "stop":
+            self.stopped_by_owner = True
+            self.take_signal(signal.SIGTERM, reason="instep stop")
+        states = await attempt.survey(deep=False) if attempt and request == "ranks" else []
+        state = "starting" if attempt is None else "stopping" if attempt.is_ending else "running"
+        return {
+            "run": self._run,
+            "pid": os.getpid(),
+            "folder": str(self.folder.path or ""),
+            "command": self._command(),
+            "uptime_s": time.time() - self._started,
+            "state": state,
+            "nodes": len(attempt.members if attempt else self.roster.members),
+            "world_size": attempt.world_size if attempt else 0,
+            "restarts": self._restarts,
+            "ranks": [encode(found) for found in states],
+        }
+
+    async def lead(self) -> Report:
+        """Returns once no rank is left anywhere. `dismiss` then lets the nodes go."""
+        self._tasks.start(self._take_in_newcomers())
+        while True:
+            gathered = await self._gather()
+            if isinstance(gathered, Report):
+                return gathered
+            if result := await self._run_attempt(gathered):
+                report = self._after(result)
+                if report is not None:
+                    return report
+
+    async def dismiss(self, report: Report) -> None:
+        """Wait for the last output of every node, which has to come before the report."""
+        self.roster.close_door()
+        self.roster.broadcast("finish", report=encode(report))
+        self._console.lose_patience()
+        await self.changes.until(lambda: not self.roster.members)
+        await self.changes.until(lambda: not self.roster.connected, self._settings.grace_s + 1)
+        self._tasks.cancel()
+        self.roster.close()
+
+    async def _gather(self) -> list[Member] | Report:
+        roster, quorum, settings = self.roster, self.roster.quorum, self._settings
+        first = self._attempt is None
+        since = time.monotonic()
+        remind_at = since + _REMIND_EVERY_S[0]
+
+        def hopeless() -> bool:
+            return roster.misfit is not None and (roster.hopeless or (first and not quorum.elastic))
+
+        def settled() -> object:
+            return self._stop or hopeless() or (len(roster.members) >= quorum.least <= len(roster.ready()))
+
+        while not await self.changes.until(settled, min(1.0, settings.join_timeout_s)):
+            now, short = time.monotonic(), len(roster.members) < quorum.least
+            if short and now - since > settings.join_timeout_s:
+                host, missing = roster.missing()
+                waited = wording.duration(settings.join_timeout_s)
+                return self._abandon(
+                    host, f"gave up waiting for nodes after {waited} (--join-timeout): {missing}"
+                )
+            if short and now > remind_at:
+                remind_at = now + _REMIND_EVERY_S[1]
+                self.note(f"waiting for nodes: {roster.missing()[1]}")
+        if first and quorum.elastic:
+            await self.changes.until(
+                lambda: self._stop or len(roster.members) >= quorum.most, settings.last_call_s
+            )
+            await self.changes.until(lambda: self._stop or all(member.warm for member in roster.members), 60)
+        if self._stop is not None:
+            return self._report(Over("stopped", 128 + self._stop[0]))
+        if hopeless() and roster.misfit is not None:
+            return self._abandon(*roster.misfit)
+        return roster.ready()
+
+    async def _run_attempt(self, members: list[Member]) -> Result | None:
+        """None if a node was lost, or a signal came, before any rank started."""
+        address, port = self.master
+        if len(members) >= self.roster.quorum.least and port is None:
+            reserved = await members[0].ask("reserve", None)
+            port = reserved and reserved["port"]
+        if not port or self._stop or any(member.lost for member in members):
+            return None
+        number = self._attempt.number + 1 if self._attempt else 0
+        common = Seat(self._run, self.roster.quorum.job, number, self._restarts, address or "", port)
+        seats = seating.seats(members, replace(common, stop_requested=bool(self._stop_requested)))
+        self._console.tagged = seats[0].world_size > 1
+        if self._settings.verbose or (self._attempt and self._attempt.members != members):
+            nodes = f"{len(members)} node{'s' if len(members) > 1 else ''}"
+            store = f"{seats[-1].master_addr} port {port}"
+            self.note(
+                f"starting {wording.ranks(range(seats[0].world_size))} on {nodes}; rank 0 is at {store}"
+            )
+        if self._settings.verbose and not number:
+            self.note(f"run {self._run}, logs in {self.folder.path}")
+        self._attempt = Attempt(members, seats, self._settings, self.changes, self.note)
+        self._running, self._resizing = True, False
+        try:
+            return await self._attempt.run(lambda verdict: self._objection_to_going_on(verdict) is None)
+        finally:
+            self._running = False
+            self.terminal.reset()
+            self._console.forget_live_lines()
+
+    def _objection_to_going_on(self, verdict: Verdict) -> str | None:
+        if self._stop or self._stop_requested:
+            return ""
+        if self._is_resize(verdict):
+            return None
+        if verdict.kind == "lost-node" and not self.roster.replaces_nodes:
+            return ""
+        return policy.reason_to_give_up([*self._verdicts, verdict], self._restarts, self._settings)
+
+    def _is_resize(self, verdict: Verdict) -> bool:
+        return verdict.kind == "lost-node" and self.roster.quorum.elastic and not self.roster.hopeless
+
+    def _after(self, result: Result) -> Report | None:
+        """The job's report, or None if it goes on."""
+        ending, leavers = result.ending, [member for member in self.roster.members if member.leaving]
+        final = self._stop or self._stop_requested
+        for member in leavers if not final else ():
+            self._release(member, STOPPED if ending == Over("stopped", STOPPED) else 128 + signal.SIGTERM)
+        if isinstance(ending, Over):
+            if final or not (leavers or self._resizing) or ending.outcome == "success":
+                return self._report(ending)
+            self._resizes += 1
+            return None
+        failure = describe(
+            ending, result.states, self._attempt.number if self._attempt else 0, result.after_s
+        )
+        objection = self._objection_to_going_on(ending)
+        self._verdicts.append(ending)
+        self._failures.append(failure)
+        if objection is not None:
+            return self._report(failure, objection)
+        if self._is_resize(ending):
+            self._resizes += 1
+            self.note(f"{failure.text}\ngoing on without it", alarming=True)
+        else:
+            self._restarts += 1
+            counted = f"restart {self._restarts} of {self._settings.max_restarts}"
+            self.note(f"{failure.text}\nstarting all ranks again ({counted})", alarming=True)
+        return None
+
+    def _abandon(self, host: str, reason: str) -> Report:
+        attempt = self._attempt.number + 1 if self._attempt else 0
+        self._failures.append(Failure(attempt, Culprit(None, host, "lost-node", reason), 1, reason))
+        return self._report(self._failures[-1])
+
+    def _report(self, ending: Over | Failure, remark: str = "") -> Report:
+        duration_s = time.time() - self._started
+        if isinstance(ending, Failure):
+            outcome, culprit, text = "failed", ending.culprit, f"{ending.text}\n{remark}".strip()
+        else:
+            outcome, culprit, text = ending.outcome, None, f"finished after {wording.duration(duration_s)}"
+            if outcome == "stopped":
+                why = self._stop[1] if self._stop else self._stop_requested or "a signal to the ranks"
+                why = (
+                    why
+                    if ending.exit_code == STOPPED or self._stop
+                    else wording.signal_name(ending.exit_code - 128)
+                )
+                text = f"stopped by {why} after {wording.duration(duration_s)}"
+                text += ". Run the same command to resume (status 75)." if ending.exit_code == STOPPED else ""
+            elif self._restarts:
+                text += f", with {self._restarts} restart{'s' if self._restarts > 1 else ''}"
+        started = datetime.datetime.fromtimestamp(self._started).astimezone().isoformat(timespec="seconds")
+        return Report(
+            *(outcome, ending.exit_code, self._restarts, culprit, tuple(self._failures), self._resizes),
+            world_size=self._attempt.world_size if self._attempt else 0,
+            run=self._run,
+            command=self._command(),
+            started=started,
+            duration_s=round(duration_s, 3),
+            text=text,
+        )
+
+    def _command(self) -> tuple[str, ...]:
+        return self._plan.program.target, *self._plan.program.args
+
+    def _lets_go(self, member: Member, number: int) -> bool:
+        """A signal to a spare node, or SIGTERM to one node of an elastic job, ends that node and not the job."""
+        attempt = self._attempt if self._running else None
+        if attempt is None or member not in attempt.members:
+            if attempt is not None or self.roster.quorum.elastic:
+                self._release(member, 128 + number)
+                return True
+        elif number == signal.SIGTERM and self.roster.quorum.elastic:
+            if not member.leaving:
+                member.leaving = True
+                self.note(f"{member.hello.host} got SIGTERM and leaves the job")
+                attempt.stop(number, self._settings.save_grace_s)
+            return True
+        return False
+
+    def _release(self, member: Member, exit_code: int) -> None:
+        member.leaving = True
+        text = "this node has left the job, which goes on without it"
+        member.send("finish", report=encode(Report("stopped", exit_code, run=self._run, text=text)))
+
+    async def _take_in_newcomers(self) -> None:
+        def can_grow() -> bool:
+            attempt = self._attempt
+            if attempt is None or not self._running or self._resizing or attempt.is_ending:
+                return False
+            return len(self.roster.ready()) > len(attempt.members)
+
+        while self.roster.quorum.elastic:
+            await self.changes.until(can_grow)
+            self._resizing = True
+            self.roster.broadcast("request_stop")
+            self.note("a node has joined. The job takes it in when the script next calls should_stop().")
+
+    def _lend_terminal(self, rank: int | None) -> None:
+        if rank not in (None, self._debugged) and self._console.tagged:
+            self.note(f"rank {rank} is in the debugger and has the terminal")
+        self._console.debugged_rank = self._debugged = rank
+        if self._attempt is not None:
+            self._attempt.pause_alarms(rank is not None)
+            self._attempt.tell("terminal", rank=rank)
+
+    def _take(self, member: Member, message: Json) -> None:
+        match message["type"]:
+            case "output":
+                data = base64.b64decode(message["data"])
+                self._console.show(int(message["rank"]), message["stream"], message["piece"], data)
+            case "room" | "owner":
+                self._tasks.start(self._reply(member, message["id"], message.get("request")))
+            case "note":
+                several = self.roster.quorum.most > 1
+                self.note(f"{member.hello.host}: {message['text']}" if several else str(message["text"]))
+            case "signal":
+                self.take_signal(int(message["signal"]), member)
+            case "suspend":
+                self.suspend(bool(message["suspended"]))
+            case "debugger":
+                self.terminal.take(int(message["rank"]), message["prompting"])
+            case "ended" | "stall" | "cleared" if self._attempt is not None:
+                self._attempt.take(member, message)
+
+    async def _reply(self, member: Member, question: int, request: str | None) -> None:
+        if request is None:
+            await self._console.room()
+        member.send("reply", id=question, answer=request and await self.answer(request))

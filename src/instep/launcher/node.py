@@ -1,0 +1,193 @@
+"""The ranks of one node, attempt after attempt: starts them through the keeper, and follows them."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+
+from instep.codec import Json
+from instep.diagnosis import wording
+from instep.diagnosis.evidence import RankState
+from instep.diagnosis.verdict import has_failed
+from instep.launcher import resources, variables
+from instep.launcher.changes import Changes, Tasks
+from instep.launcher.plan import Nproc, Plan
+from instep.launcher.ranks import Rank
+from instep.launcher.runs import RunFolder
+from instep.launcher.template import Template
+from instep.launcher.variables import Seat
+
+HUNG_EXIT_AFTER_S = 30.0
+
+
+class Node:
+    """`report` takes the events that the coordinator has to know of."""
+
+    def __init__(self, plan: Plan, nproc: Nproc, desk_address: str, stdin: int | None) -> None:
+        self._plan = plan
+        self._env = {**os.environ, **plan.env}
+        self.nproc = resources.resolve_nproc(nproc, self._env)
+        self._cpus = resources.cpu_sets(plan.settings.bind, self.nproc)
+        self._env |= resources.thread_variables(self.nproc, self._env)
+        self._env |= variables.for_node(self._env, plan.settings)
+        self.template = Template(plan, self._env, desk_address, stdin)
+        self.report: Callable[..., None] = lambda *_, **__: None
+        self.folder: RunFolder | None = None
+        self.ranks: dict[int, Rank] = {}
+        self.warm = False
+        self.cleared = True
+        self.changes = Changes()
+        self._tasks = Tasks()
+        self._attempt = -1
+        self._stop_requested = False
+        self._unreported_exits = 0
+        self._debugging: set[int] = set()
+        self._said: set[str] = set()
+        self._reservation: socket.socket | None = None
+
+    def reserve_port(self) -> int:
+        """A socket that is bound but never listens keeps the kernel from giving its port to another job, while
+        rank 0 can still listen there."""
+        family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+        fresh = socket.socket(family)
+        if family == socket.AF_INET6:
+            fresh.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        fresh.bind(("", 0))  # without SO_REUSEADDR, so that the kernel picks a port that nobody shares
+        fresh.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if self._reservation is not None:
+            self._reservation.close()
+        self._reservation = fresh
+        return int(fresh.getsockname()[1])
+
+    def start(self, seat: Seat) -> None:
+        settings, program = self._plan.settings, self._plan.program
+        self.folder = self.folder or RunFolder(seat.run, settings.log_dir)
+        self._attempt, self._stop_requested, self.cleared = seat.attempt, seat.stop_requested, False
+        self.ranks, places = {}, []
+        shared = variables.for_seat(self._env, seat)
+        for index in range(self.nproc):
+            rank, local_rank = seat.first_rank + index, seat.first_local_rank + index
+            log = self.folder.log(rank, seat.attempt)
+            fields = {"rank": rank, "local_rank": local_rank, "node_rank": seat.node_rank}
+            fields |= {"world_size": seat.world_size, "local_world_size": seat.local_world_size}
+            paths = {
+                name: path and os.path.join(program.cwd, path.format(**fields))
+                for name, path in (("stdout", settings.stdout_path), ("stderr", settings.stderr_path))
+            }
+            error_file = f"{log.removesuffix('.log')}.error.json" if log else os.devnull
+            places.append(
+                {
+                    "rank": rank,
+                    "env": shared | variables.for_rank(rank, local_rank, error_file),
+                    "args": [word.replace("${local_rank}", str(local_rank)) for word in program.args],
+                    "paths": paths | {"log": log},
+                    "cpus": sorted(self._cpus[index] or ()),
+                    "shown": _among(rank, settings.show_ranks)
+                    and _among(local_rank, settings.show_local_ranks),
+                }
+            )
+            state = RankState(rank, socket.gethostname(), log=log or "")
+            self.ranks[rank] = Rank(state, program.kind != "command", self._take_from_rank)
+        folder = self.folder.path and str(self.folder.path)
+        self.template.tell("start", attempt=seat.attempt, ranks=places, folder=folder)
+
+    def request_stop(self) -> None:
+        self._stop_requested = True
+        for rank in self.ranks.values():
+            rank.tell("stop")
+
+    async def survey(self, *, deep: bool) -> list[RankState]:
+        return await asyncio.gather(*(rank.survey(deep=deep) for rank in self.ranks.values()))
+
+    async def welcome(self, hello: Json, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        rank = self.ranks.get(hello.get("rank", -1))
+        if rank is not None and hello.get("attempt") == self._attempt:
+            await (rank.follow_probe(reader, writer) if hello["as"] == "probe" else rank.follow_dumps(reader))
+
+    def tick(self) -> None:
+        """Call about twice a second."""
+        self.template.reap()
+        living = [rank for rank in self.ranks.values() if not rank.state.gone and not self.cleared]
+        for rank in living:
+            rank.sample_cpu()
+            if rank.finalizing_s() > HUNG_EXIT_AFTER_S:
+                rank.kill_hung_exit()
+                waited = wording.duration(HUNG_EXIT_AFTER_S)
+                self._say(
+                    f"rank {rank.state.rank} was killed: its script had ended, but after {waited} it had not."
+                )
+        if (waited_s := max((rank.waited_s for rank in living), default=0)) >= 0.5:
+            self.report("stall", attempt=self._attempt, waited_s=waited_s)
+
+    def take_from_keeper(self, message: Json) -> None:
+        match message["type"]:
+            case "warm":
+                self.warm = True
+                if message["warning"]:
+                    self._say(message["warning"])
+                if self._plan.settings.verbose:
+                    self._say(f"start method {message['method']}: {message['reason']}")
+                self.report("warm")
+            case "started":
+                for rank, pid in message["pids"]:
+                    self.ranks[rank].started(pid)
+            case "exited":
+                self._unreported_exits += 1
+                self._tasks.start(self.ranks[message["rank"]].exited(message["code"], message["tail"]))
+            case "cleared":
+                self._tasks.start(self._clear(message["unkillable"]))
+            case "note":
+                self._say(message["text"])
+        self.changes.notify()
+
+    async def _clear(self, unkillable: list[str]) -> None:
+        await self.changes.until(lambda: not self._unreported_exits)
+        for text in unkillable:
+            self._say(text)
+        self.cleared = True
+        self.changes.notify()
+        self.report("cleared", attempt=self._attempt)
+
+    def _take_from_rank(self, rank: Rank, message: Json) -> None:
+        state, kind = rank.state, message["type"]
+        if kind in ("ended", "exited"):
+            self._unreported_exits -= kind == "exited"
+            self.changes.notify()
+            self.report(
+                "ended", attempt=self._attempt, rank=state.rank, failed=has_failed(state), gone=state.gone
+            )
+        elif kind == "connected" and self._stop_requested:
+            rank.tell("stop")
+        elif kind == "crashed" and state.log:
+            _append(state.log, message["dump"])
+        elif kind == "variable":
+            self._say(
+                f"the script changed {message['name']}, but packages that were preloaded had read it already."
+                " Set it before `instep run` or at the top of the script, or use --start-method spawn."
+            )
+        if kind in ("wants_terminal", "leaves_terminal"):
+            self.report("debugger", rank=state.rank, prompting=kind == "wants_terminal")
+        elif (state.debugging and not state.gone) != (state.rank in self._debugging):
+            # This also finds a debugger that was entered without breakpoint().
+            self._debugging ^= {state.rank}
+            self.report("debugger", rank=state.rank, prompting=state.rank in self._debugging)
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.report("note", text=text)
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        if self._reservation is not None:
+            self._reservation.close()
+
+
+def _among(number: int, chosen: tuple[int, ...] | None) -> bool:
+    return chosen is None or number in chosen
+
+
+def _append(path: str, text: str) -> None:
+    with contextlib.suppress(OSError), open(path, "a") as log:
+        log.write(text)

@@ -1,0 +1,78 @@
+"""Finds and signals the processes below this one. Nothing else is ever touched."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+
+import psutil
+
+KILL_WAIT_S = 0.8
+"""How long SIGKILL gets before a process is reported as unkillable."""
+JANITOR_WAIT_S = 0.3
+_JANITORS = ("multiprocessing.resource_tracker", "resource_tracker import main", "torch_shm_manager")
+
+
+def descendants(sparing: Collection[int] = ()) -> list[psutil.Process]:
+    """The living processes below this one, leaving out those in `sparing` and all below them."""
+    found = psutil.Process().children(recursive=True)
+    spared = set(sparing)
+    for process in found:
+        if process.pid in sparing:
+            with contextlib.suppress(psutil.Error):
+                spared.update(child.pid for child in process.children(recursive=True))
+    return [process for process in found if process.pid not in spared and _is_alive(process)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has ended looks like a zombie while its other threads run.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def is_janitor(process: psutil.Process) -> bool:
+    """Python's and torch's own cleaners remove shared memory once its users are dead, and then exit."""
+    try:
+        command = " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+    return any(name in command for name in _JANITORS)
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)  # psutil checks that the id was not given to another process
+            if number == signal.SIGTERM:
+                process.send_signal(signal.SIGCONT)
+
+
+def kill(processes: list[psutil.Process], since: float) -> None:
+    """One round of killing, to be repeated until nobody is left. Janitors get a moment to do their work."""
+    patient = time.monotonic() - since < JANITOR_WAIT_S
+    send((process for process in processes if not (patient and is_janitor(process))), signal.SIGKILL)
+
+
+def describe_unkillable(processes: Iterable[psutil.Process]) -> list[str]:
+    notes = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            notes.append(
+                f"process {process.pid} ({process.name()}, {process.status()}) on {os.uname().nodename}"
+                " survived SIGKILL and is left behind. It is stuck in the kernel, or belongs to another user."
+            )
+    return notes
+
+
+def reap() -> tuple[list[tuple[int, int]], bool]:
+    """The (id, exit code) of every child that has ended, and whether any child remains."""
+    ended: list[tuple[int, int]] = []
+    try:
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((found[0], os.waitstatus_to_exitcode(found[1])))
+    except ChildProcessError:
+        return ended, False
+    return ended, True

@@ -1,0 +1,70 @@
+"""Calls that only Linux has. Elsewhere they do nothing."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc is not None:
+        _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant that loses its own, however it detached."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    """The signal also fires when the *thread* that made this process ends, so make it from the main one."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def outlive_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def linger_on_abort() -> None:
+    """Make the first SIGABRT pause its thread for six seconds, and a second one kill as usual.
+
+    Gloo answers tensors of different sizes with abort(), which would take the only record of this rank's size
+    with it. The pause lets the launcher ask for that record; it then sends the second signal. The handler is
+    libc's own sleep(), which is safe in a signal handler and needs no GIL, and whose argument is the signal's
+    number.
+    """
+    if _libc is not None and hasattr(_libc, "sysv_signal"):
+        _libc.sysv_signal(signal.SIGABRT, ctypes.cast(_libc.sleep, ctypes.c_void_p))
+
+
+def thread_count() -> int | None:
+    try:
+        return len(os.listdir("/proc/self/task"))
+    except OSError:
+        return None
+
+
+def gpu_driver_started() -> bool:
+    """True after any use of CUDA or ROCm that a forked child can't recover from, even counting devices."""
+    for descriptor in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}") in ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg"):
+                return True
+    return False
+
+
+def is_exiting(pid: int) -> bool:
+    """Whether the kernel is taking the process down, as opposed to not having acted on a signal."""
+    pf_exiting = 0x4
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return bool(int(stat.read().rpartition(")")[2].split()[6]) & pf_exiting)
+    except OSError:
+        return False

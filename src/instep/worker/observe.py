@@ -1,0 +1,162 @@
+"""Describes what this rank is doing, as JSON values. Runs in the probe's thread while the script goes on."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from types import FrameType, TracebackType
+from typing import Any
+
+from instep import activity
+from instep.diagnosis.causes import cause_of
+from instep.diagnosis.tracebacks import summarise
+from instep.worker.torch_internals import Recorder
+
+Json = dict[str, Any]
+Frames = list[tuple[FrameType, int]]
+
+_MOST_FRAMES = 60
+_MOST_TRACEBACK_CHARACTERS = 30_000
+_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_RENDEZVOUS = os.path.join("instep", "dist", "rendezvous.py")
+_DEBUGGERS = (os.sep + "pdb.py", os.sep + "bdb.py")
+# The flight recorder has no entry for these.
+_UNRECORDED = ("init_process_group", "new_group", "send", "recv", "monitored_barrier")
+
+
+def exit_code_of(error: SystemExit) -> int:
+    return 0 if error.code is None else error.code & 0xFF if isinstance(error.code, int) else 1
+
+
+class Observer:
+    def __init__(self) -> None:
+        self._main = threading.main_thread().ident or 0
+        self._recorder = Recorder()
+        self._progress: object = None
+        self._seen_at = time.monotonic()
+        self._still_s = 0.0
+
+    def pulse(self) -> Json:
+        """A cheap look, taken several times a second."""
+        frames = self._frames()
+        counts = self._recorder.counts()
+        counts += [(channel.entered, channel.finished) for channel in activity.channels]
+        unrecorded = _unrecorded_wait(frames)
+        progress, now = (counts, unrecorded), time.monotonic()
+        # Time in which this thread did not run, as after Ctrl-Z, is not time spent waiting.
+        self._still_s = self._still_s + min(now - self._seen_at, 1.0) if progress == self._progress else 0.0
+        self._progress, self._seen_at = progress, now
+        state = activity.state
+        waiting = bool(unrecorded) or any(begun > max(completed, 0) for begun, completed in counts)
+        if state.patient:
+            self._still_s = 0.0
+        return {
+            "stack": _stack(frames),
+            "count": sum(max(begun, 0) for begun, _ in counts),
+            "waiting": waiting,
+            "waited_s": self._still_s if waiting else 0.0,
+            "patient": state.patient > 0,
+            "debugging": any(frame.f_code.co_filename.endswith(_DEBUGGERS) for frame, _ in frames),
+            "stop_asked": state.stop_asked,
+            "stop_agreed": state.stop_agreed,
+        }
+
+    def snapshot(self, *, deep: bool, ended_by: BaseException | None = None) -> Json:
+        """Also the error that the script ended by or is handling, and with `deep` its collectives."""
+        error = ended_by or self._error_in_flight()
+        view = self.pulse()
+        view["error"] = _describe(error) if error is not None else None
+        suffered = error is not None and view["error"]["cause"] in ("peer", "timeout", "mismatch")
+        frames = self._frames()
+        if error is not None and (ended_by or suffered):
+            frames = _traceback_frames(_chain(error)[0].__traceback__ if suffered else error.__traceback__)
+            view["stack"] = _stack(frames)
+        if deep or suffered:
+            view["collectives"] = [] if view["patient"] else self._collectives(frames, suffered)
+        return view
+
+    def _collectives(self, frames: Frames, suffered: bool) -> list[Json]:
+        found = [
+            {
+                "group": channel.name,
+                "ranks": channel.ranks,
+                "number": channel.entered,
+                "op": channel.op,
+                "operand": str(channel.operand),
+                "unfinished": channel.entered > channel.finished,
+            }
+            for channel in activity.channels
+        ]
+        recorded = self._recorder.collectives()
+        if not any(collective["unfinished"] for collective in found + recorded):
+            if unrecorded := _unrecorded_wait(frames):
+                op, peers = unrecorded
+                return [{"group": op, "ranks": peers, "number": 0, "op": op, "unfinished": True}, *recorded]
+            if suffered and recorded:
+                recorded[-1]["unfinished"] = True  # the recorder counts one that failed as over
+        return found + recorded
+
+    def _frames(self) -> Frames:
+        top = sys._current_frames().get(self._main)
+        return list(traceback.walk_stack(top))[::-1] if top else []
+
+    def _error_in_flight(self) -> BaseException | None:
+        found: Any = sys._current_exceptions().get(self._main)
+        error: BaseException | None = found[1] if isinstance(found, tuple) else found  # a tuple before 3.12
+        return error
+
+
+def _traceback_frames(trace: TracebackType | None) -> Frames:
+    return list(traceback.walk_tb(trace))
+
+
+def _stack(frames: Frames) -> list[tuple[str, int, str]]:
+    return [
+        (frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames[-_MOST_FRAMES:]
+    ]
+
+
+def _unrecorded_wait(frames: Frames) -> tuple[str, list[int]] | None:
+    for frame, _ in frames:
+        code = frame.f_code
+        if code.co_filename.endswith(_RENDEZVOUS):
+            return "init_process_group", []
+        if code.co_name in _UNRECORDED and code.co_filename.endswith(_C10D):
+            peer = frame.f_locals.get({"send": "dst", "recv": "src"}.get(code.co_name, ""))
+            return code.co_name, [peer] if isinstance(peer, int) else []
+    return None
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it, first raised first. instep's own errors explain what they wrap."""
+    chain = [error]
+    while len(chain) < 20 and type(chain[0]).__module__ != "instep.errors":
+        link = chain[0]
+        earlier = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+        if earlier is None:
+            break
+        chain.insert(0, earlier)
+    return chain
+
+
+def _message(error: BaseException) -> str:
+    lines = traceback.format_exception_only(error)
+    return "".join(lines[-1:] if isinstance(error, SyntaxError) else lines).strip()
+
+
+def _describe(error: BaseException) -> Json:
+    chain = _chain(error)
+    cause = cause_of([_message(link) for link in chain])
+    # An error of the rank's own may be buried under one from a clean-up that found the group broken.
+    shown = [link for link in chain if cause_of([_message(link)]) == cause][-1]
+    text = "".join(traceback.format_exception(shown if cause == "own" else error))
+    if len(text) > _MOST_TRACEBACK_CHARACTERS:
+        half = _MOST_TRACEBACK_CHARACTERS // 2
+        text = f"{text[:half]}\n...\n{text[-half:]}"
+    return {
+        "summary": summarise(_message(shown)),
+        "traceback": text,
+        "cause": cause,
+        "exit_code": exit_code_of(error) if isinstance(error, SystemExit) else None,
+    }

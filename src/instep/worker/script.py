@@ -1,0 +1,119 @@
+"""Runs the user's script or module in this process the way that ``python`` itself would."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import io
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from instep.worker import debugger
+from instep.worker.observe import exit_code_of
+from instep.worker.probe import Probe
+
+_FOLDER = os.path.dirname(__file__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a rank needs to know besides its command line."""
+
+    kind: str
+    agent: str
+    attempt: int
+    rank: int
+    log_fd: int
+    """What is written here goes to the rank's log and not to the screen."""
+    temp_folder: str
+    watched: dict[str, str | None] = field(default_factory=dict)
+
+
+def import_root(kind: str, target: str) -> str | None:
+    """What Python puts first on ``sys.path``."""
+    if kind == "script" and pkgutil.get_importer(target) is not None:
+        return os.path.abspath(target)  # a folder or a zip file
+    if sys.flags.safe_path:
+        return None
+    return os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+
+
+def run(launch: Launch, argv: list[str]) -> NoReturn:
+    os.set_inheritable(launch.log_fd, False)
+    stderr = os.fstat(2)
+    _keep_sockets_in(launch.temp_folder)
+    probe = Probe(launch.agent, launch.attempt, launch.rank, launch.watched)
+    probe.start()
+    debugger.install(probe)
+    error = _execute(launch.kind, argv)
+    if error is None or isinstance(error, SystemExit):
+        probe.script_ended(exit_code_of(error) if error else 0, error)
+        status = error.code if error else 0
+    else:
+        status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        try:
+            ours = probe.active and sys.stderr is sys.__stderr__ and os.path.samestat(stderr, os.fstat(2))
+            _print_traceback(error, launch.log_fd if ours else None)
+        finally:
+            probe.script_ended(status, error)
+    del error  # its frames hold the script's objects, which are due to be finalised
+    sys.exit(status)
+
+
+def _keep_sockets_in(folder: str) -> None:
+    """Loader workers leave socket files behind when killed, unless they lie where the launcher cleans up."""
+    if folder:
+        import multiprocessing
+
+        with contextlib.suppress(AttributeError):
+            multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def _execute(kind: str, argv: list[str]) -> BaseException | None:
+    target = argv[0]
+    main = types.ModuleType("__main__")
+    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    sys.argv[:] = ["-m", *argv[1:]] if kind == "module" else argv
+    sys.orig_argv[:] = [sys.orig_argv[0], "-u", *(["-m"] if kind == "module" else []), *argv]
+    if (root := import_root(kind, target)) is not None:
+        sys.path.insert(0, root)
+    run_module: Any = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
+    try:
+        if kind == "module":
+            run_module(target)
+        elif root == os.path.abspath(target):
+            run_module("__main__", alter_argv=False)
+        else:
+            path = os.path.join(os.getcwd(), target)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
+            with io.open_code(path) as file:
+                code = pkgutil.read_code(file) if path.endswith(".pyc") else None
+                code = code or compile(file.read(), path, "exec", dont_inherit=True)
+            exec(code, main.__dict__)
+    except BaseException as error:
+        trace = error.__traceback__
+        while trace is not None and os.path.dirname(trace.tb_frame.f_code.co_filename) == _FOLDER:
+            trace = trace.tb_next
+        return error.with_traceback(trace)
+    return None
+
+
+def _print_traceback(error: BaseException, log_fd: int | None) -> None:
+    """A plain traceback goes to the log alone: the report shows the one that matters, once."""
+    hook = sys.excepthook
+    plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.distributed")
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    if log_fd is None or not plain:
+        hook(type(error), error, error.__traceback__)
+        return
+    with contextlib.redirect_stderr(io.StringIO()) as text:
+        hook(type(error), error, error.__traceback__)
+    with contextlib.suppress(OSError), open(log_fd, "wb", closefd=False) as log:
+        log.write(text.getvalue().encode(errors="backslashreplace"))
