@@ -1,45 +1,105 @@
 """Data parallelism by hooks on the model itself."""
 
 import contextlib
+import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from instep.dist.transport import open_transport
+from instep.ddp import guard, internals, registry, sameness
+from instep.ddp.link import Link
+from instep.ddp.reducer import Options, Reducer
+from instep.dist import runtime
+from instep.dist.members import Group, members_of
+from instep.errors import InstepError
 
 M = TypeVar("M", bound=torch.nn.Module)
-_paused: set[int] = set()
 
 
-def replicate(model: M, *, group: Any = None, bucket_mb: float | None = None, comm_dtype: Any = None) -> M:
-    transport = open_transport("model", group)
-    if transport.size == 1:
+def replicate(
+    model: M, *, group: Group = None, bucket_mb: float | None = None, comm_dtype: torch.dtype | None = None
+) -> M:
+    """Give every rank the first one's weights, and average gradients in each backward pass from now on.
+
+    The model is hooked in place and returned. ``bucket_mb`` is how much is sent at a time over
+    torch.distributed; ``comm_dtype`` sends gradients as ``torch.bfloat16`` or ``torch.float16``.
+    """
+    _check_arguments(model, bucket_mb, comm_dtype)
+    inner = internals.uncompiled(model)
+    params, buffers = list(inner.named_parameters()), list(inner.named_buffers())
+    for name, tensor in params + buffers:
+        _check_tensor(name, tensor)
+    if len(members_of(group, "instep.replicate").ranks) == 1:
+        if runtime.world_size() > 1:
+            registry.release(inner)
+            registry.add(inner, None)
         return model
-    for tensor in [*model.parameters(), *model.buffers()]:
-        transport.broadcast(tensor, transport.ranks[0])
-    params = [p for p in model.parameters() if p.requires_grad]
-    armed = [False]
-
-    def finish() -> None:
-        armed[0] = False
-        for p in params:
-            p.grad = transport.all_reduce(torch.zeros_like(p) if p.grad is None else p.grad, "avg")
-
-    def hook(_: torch.Tensor) -> None:
-        if not armed[0] and id(model) not in _paused:
-            armed[0] = True
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
-
-    for p in params:
-        p.register_post_accumulate_grad_hook(hook)
+    link = Link("model", group, "instep.replicate")
+    options = Options(bucket_mb, comm_dtype)
+    buffers = [(name, buffer) for name, buffer in buffers if buffer.layout is torch.strided]
+    lines = sameness.describe("parameter", params)
+    lines = [line + " (frozen)" * (not p.requires_grad) for line, (_, p) in zip(lines, params, strict=True)]
+    lines += [
+        *sameness.describe("buffer", buffers),
+        f"bucket_mb={bucket_mb and float(bucket_mb)}, {comm_dtype=}",
+    ]
+    sameness.require_same(link.control, lines, "instep.replicate", "Build the same model on every rank.")
+    link.broadcast([sameness.writable(tensor) for _, tensor in params + buffers], 0)
+    registry.release(inner)
+    differentiable = [(name, p) for name, p in params if p.is_floating_point() or p.is_complex()]
+    registry.add(inner, Reducer(link, inner, differentiable, options))
+    guard.install()
     return model
 
 
 @contextlib.contextmanager
 def no_sync(model: torch.nn.Module) -> Iterator[None]:
-    _paused.add(id(model))
+    """Backward passes inside only add to local gradients. The next one outside averages the sum."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        with model.no_sync():
+            yield
+        return
+    _check_arguments(model, None, None)
+    reducers = registry.reducers_of(list(model.parameters()), "instep.no_sync")
+    for reducer in reducers:
+        reducer.pauses += 1
     try:
         yield
     finally:
-        _paused.discard(id(model))
+        for reducer in reducers:
+            reducer.pauses -= 1
+
+
+def _check_arguments(model: object, bucket_mb: object, comm_dtype: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise InstepError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. Put loose parameters in an nn.ParameterList."
+        )
+    if isinstance(internals.uncompiled(model), torch.nn.parallel.DistributedDataParallel):
+        raise InstepError(
+            "The model is wrapped in DistributedDataParallel already. Use that or instep.replicate."
+        )
+    if bucket_mb is not None and not (isinstance(bucket_mb, int | float) and 0 < bucket_mb <= math.inf):
+        raise InstepError(
+            f"bucket_mb is {bucket_mb!r}. Give a positive number of MiB, or None for the default."
+        )
+    if comm_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise InstepError(
+            f"comm_dtype is {comm_dtype!r}. Use torch.bfloat16, torch.float16, torch.float32 or None."
+        )
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        fault = "has no shape yet. Run one forward pass before instep.replicate"
+    elif tensor.is_meta:
+        fault = "is on the meta device. Give it memory with to_empty, and values, before instep.replicate"
+    elif hasattr(tensor, "device_mesh"):
+        fault = "is a DTensor. Sharded models run on instep.init() alone, without instep.replicate"
+    elif tensor.layout is not torch.strided and isinstance(tensor, torch.nn.Parameter):
+        fault = "is a sparse parameter. Keep the weights dense; their gradients may be sparse"
+    else:
+        return
+    raise InstepError(f"The model's {name} {fault}.")

@@ -46,6 +46,7 @@ class Transport(ABC):
     ``op`` is a key of ``reductions.KERNELS``, ``src`` is a global rank, and lists are in the group's order.
     """
 
+    in_shared_memory = False
     inline_bytes: int
     """How much ``_exchange`` can carry from each rank."""
 

@@ -145,7 +145,7 @@ def _check(t: object, what: str) -> None:
 
 
 def _sends_on_device(transport: Transport, t: Tensor) -> bool:
-    return transport.members.backend_for(t.device.type) not in (None, "gloo")
+    return transport.members.backends.get(t.device.type) not in (None, "gloo")
 
 
 def _reduces_on_device(transport: Transport, t: Tensor, op: str) -> bool:

@@ -18,6 +18,8 @@ class Members:
     """Global ranks, in the group's order."""
     index: int
     """This rank's place in ``ranks``."""
+    backends: dict[str, str]
+    """By device type, the backend through which the group sends tensors."""
 
     def index_of(self, src: int) -> int:
         if isinstance(src, bool) or src not in self.ranks:
@@ -25,17 +27,12 @@ class Members:
             raise InstepError(f"src is {src!r}, but the group holds ranks {shown}. Pass a global rank.")
         return self.ranks.index(src)
 
-    def backend_for(self, device_type: str) -> str | None:
-        """The name of the backend through which the group sends this device type's tensors."""
-        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
-        return next((backend for device, _, backend in pairs if device == device_type), None)
-
 
 def members_of(group: Group, what: str) -> Members:
     runtime.require_init(what)
     if group is None:
         if not dist.is_initialized():
-            return Members(None, (0,), 0)
+            return Members(None, (0,), 0, {})
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         if group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -43,4 +40,6 @@ def members_of(group: Group, what: str) -> Members:
                 f"Rank {runtime.rank()} called {what} on a group that it is not in. Only members may call it."
             )
         raise InstepError(f"{what} takes a group from torch.distributed.new_group, not {group!r}.")
-    return Members(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group))
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    backends = {device: backend for device, _, backend in pairs}
+    return Members(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group), backends)

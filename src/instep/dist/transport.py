@@ -54,7 +54,7 @@ def _connect(name: str, members: Members, borrow: bool) -> Transport:
     if len(members.ranks) == 1:
         return Alone(name, members)
     name = unique_name(name, members)
-    has_gloo = members.backend_for("cpu") == "gloo"
+    has_gloo = members.backends.get("cpu") == "gloo"
     # Ranks agree on shared memory over Gloo, which notices a dead one, as the store would not.
     gloo = GlooTransport(name, members, members.group if has_gloo else None)
     transport: Transport | None = _in_shared_memory(name, gloo)

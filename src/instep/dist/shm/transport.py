@@ -5,7 +5,7 @@ written again two rounds on, and so after a meeting to which every reader came w
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,7 @@ def connect(name: str, helper: Transport) -> "ShmTransport | None":
 
 
 class ShmTransport(Transport):
+    in_shared_memory = True
     inline_bytes = 64 * 1024
 
     def __init__(self, name: str, helper: Transport, segment: Segment) -> None:
@@ -127,16 +128,6 @@ class ShmTransport(Transport):
             fold(terms, op, out[start : start + step])
         self._end()
         return out.view(rows[self.index], *row)
-
-    def together(self, op: str, work: Callable[[], object]) -> None:
-        """Run ``work`` on memory that ranks share elsewhere, and return when all have done their part.
-
-        What ranks wrote before their last collective is visible to it.
-        """
-        self._begin(op, "")
-        work()
-        self._agree(signature(op, ""), self._next_turn())
-        self._end()
 
     def close(self) -> None:
         super().close()

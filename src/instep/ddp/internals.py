@@ -1,0 +1,65 @@
+"""The private parts of torch that the engine needs, each behind a public way where there is one."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+backward_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", itertools.count().__next__)
+"""Differs between backward passes, nested ones included. The fallback makes every hook look like a new pass."""
+
+running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+"""In an end-of-backward callback: the node of the outer pass that started this one, if any."""
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run the callback when the current pass succeeds. Torch's own DDP and FSDP depend on this call too."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: torch.Tensor | None) -> int:
+    """Rises with each change in place."""
+    return -1 if tensor is None else tensor._version
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers, live: a buffer that is reassigned later shows there."""
+    return module._buffers
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    while isinstance(inner := dict(model.named_children()).get("_orig_mod"), torch.nn.Module):
+        model = inner
+    return model
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """One kernel on a GPU, and one call on a CPU."""
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def never_compiled(function: F) -> F:
+    """Keep torch.compile out of a hook and of all it calls, when a compiled function runs backward.
+
+    The public decorator would import the compiler, and costs a microsecond a call.
+    """
+    with contextlib.suppress(AttributeError, TypeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def never_inlined(function: F) -> F:
+    """Like ``never_compiled``, for a function that compiled code calls itself."""
+    lazily = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+    return lazily(function)  # type: ignore[no-any-return]

@@ -1,0 +1,108 @@
+"""The path that one model's, or one optimizer's, tensors take to the other ranks."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep.ddp import internals
+from instep.dist import backends, layout
+from instep.dist.base_transport import Done, Pending
+from instep.dist.members import Group
+from instep.dist.transport import shared_transport, unique_name
+
+_SMALL_BYTES = {"cpu": 64 << 10}
+_SMALL_ON_ACCELERATOR_BYTES = 4 << 20
+_SMALL_PER_BUNDLE = 16
+
+
+class Link:
+    """Ranks agree on what to send over ``control``, a CPU channel, which never synchronises a device.
+
+    All links of a group share that channel, so ranks that reduce different models meet there and find out.
+    Data goes over process groups of this link's own, so its order need not agree with other traffic's.
+    """
+
+    def __init__(self, kind: str, group: Group, what: str) -> None:
+        self.control = shared_transport(what, group, name="engine")
+        self.name = unique_name(kind, self.control.members)
+        self._groups: dict[torch.device, Any] = {}
+
+    def in_shared_memory(self, device: torch.device) -> bool:
+        return device.type == "cpu" and self.control.in_shared_memory
+
+    def can_overlap(self, device: torch.device) -> bool:
+        """In shared memory the training cores do the summing, so there is nothing to overlap it with."""
+        return not self.in_shared_memory(device) and self._backend_for(device) in ("gloo", "nccl")
+
+    def start_sum(self, flat: Tensor) -> Pending:
+        if self.in_shared_memory(flat.device):
+            self.control.all_reduce(flat)
+            return Done()
+        real = torch.view_as_real(flat) if flat.is_complex() else flat
+        work: Pending = self._group_for(flat.device).allreduce([real])
+        return work
+
+    def wait(self, work: Pending) -> None:
+        """On a GPU this only makes the current stream wait."""
+        try:
+            work.wait()
+        except RuntimeError as error:
+            explained = backends.explain(error, f"a collective of {self.name}", self.control.timeout_s)
+            raise explained from (None if explained is error else error)
+
+    @torch.no_grad()
+    def broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
+        """Overwrite the tensors with those of the member at index ``source``."""
+        for bundle in _bundles(tensors):
+            flats = [layout.packed(tensor) for tensor in bundle]
+            flat = flats[0] if len(bundle) == 1 else torch.cat(flats)
+            if self.in_shared_memory(flat.device):
+                self.control.broadcast(flat, self.control.ranks[source])
+            else:
+                options = dist.BroadcastOptions()
+                options.rootRank = source
+                self.wait(self._group_for(flat.device).broadcast([layout.as_bytes(flat)], options))
+            if source != self.control.index and flat.data_ptr() != bundle[0].data_ptr():
+                parts = flat.split_with_sizes([tensor.numel() for tensor in bundle])
+                internals.copy_all(
+                    bundle, [part.view(t.shape) for part, t in zip(parts, bundle, strict=True)]
+                )
+
+    def close(self) -> None:
+        for device, group in self._groups.items():
+            if self._backend_for(device) == "nccl":
+                group.shutdown()
+        self._groups.clear()
+
+    def _backend_for(self, device: torch.device) -> str | None:
+        return "gloo" if device.type == "cpu" else self.control.members.backends.get(device.type)
+
+    def _group_for(self, device: torch.device) -> Any:
+        if device not in self._groups:
+            backend, members = self._backend_for(device), self.control.members
+            if backend not in ("gloo", "nccl"):
+                return members.group
+            name = f"{self.name}, {backend} {len(self._groups)}"
+            self._groups[device] = backends.private_group(name, members, backend)
+        return self._groups[device]
+
+
+def _bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Large tensors alone, so that they need no copy, and small ones together, by dtype and device."""
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        small = _SMALL_BYTES.get(tensor.device.type, _SMALL_ON_ACCELERATOR_BYTES)
+        if tensor.nbytes >= small:
+            yield [tensor]
+        elif tensor.numel():
+            kind = tensor.dtype, tensor.device
+            bundle, nbytes = filling.pop(kind, ([], 0))
+            bundle.append(tensor)
+            if nbytes + tensor.nbytes >= _SMALL_PER_BUNDLE * small:
+                yield bundle
+            else:
+                filling[kind] = bundle, nbytes + tensor.nbytes
+    yield from (bundle for bundle, _ in filling.values())

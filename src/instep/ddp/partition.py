@@ -1,0 +1,44 @@
+"""Decides which rank updates which part of the parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+_STEP = 64
+"""Cuts fall on multiples of this, so vector kernels treat each element as they would in the whole tensor."""
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    param: int
+    start: int
+    stop: int
+    """Elements, in the order they have in memory."""
+    owner: int
+
+
+def cut_evenly(sizes: Mapping[int, int], ranks: int) -> list[Piece]:
+    """Lay the parameters end to end and cut the row in equal runs, which splits ``ranks - 1`` at most."""
+    steps = {param: max(-(-size // _STEP), 1) for param, size in sizes.items()}
+    total = sum(steps.values())
+    pieces, passed, owner = [], 0, 0
+    for param, count in steps.items():
+        start = 0
+        while start < count:
+            while (end := total * (owner + 1) // ranks) <= passed + start:
+                owner += 1
+            stop = min(count, end - passed)
+            pieces.append(Piece(param, start * _STEP, min(stop * _STEP, sizes[param]), owner))
+            start = stop
+        passed += count
+    return pieces
+
+
+def deal_whole(sizes: Mapping[int, int], loads: Sequence[int]) -> list[Piece]:
+    """Give each parameter, the largest first, to the rank that has least so far."""
+    loads = list(loads)
+    pieces = []
+    for param in sorted(sizes, key=lambda param: -sizes[param]):
+        owner = loads.index(min(loads))
+        loads[owner] += sizes[param]
+        pieces.append(Piece(param, 0, sizes[param], owner))
+    return pieces
