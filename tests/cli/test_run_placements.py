@@ -8,6 +8,7 @@ import stat
 from pathlib import Path
 
 import pytest
+from support.cluster import wait_until
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -72,15 +73,21 @@ def finish(*processes):
     return [process.returncode for process in processes], "".join(out + err for out, err in outputs)
 
 
+def submit(slurm, options=""):
+    """Run the file `batch`. sbatch --wait would take 10 s to see it end."""
+    slurm.run("head", f"sbatch {options} batch")
+    show = ["squeue", "--noheader", "--states=all", "--format=%t"]
+    wait_until(lambda: slurm.run("head", show).stdout.strip() not in ("PD", "R", "CG"), 120, "the job's end")
+    assert slurm.run("head", show).stdout == "CD\n", next(Path().glob("*.out")).read_text()
+
+
 TWO_BY_TWO = "node1:0/2 node1:1/2 node2:0/2 node2:1/2"
 
 
 def test_a_batch_script_spreads_with_the_cpus_of_all_its_tasks(slurm):
     script = "#!/bin/sh\ninstep run -n 2 place.py && instep run --standalone -n 2 place.py here"
     Path("batch").write_text(script)
-    slurm.run(
-        "head", "sbatch --wait -N2 --ntasks-per-node=2 --cpus-per-task=2 batch || { cat *.out; false; }"
-    )
+    submit(slurm, "-N2 --ntasks-per-node=2 --cpus-per-task=2")
     assert layout() == TWO_BY_TWO
     assert {(place["SLURM_CPUS_ON_NODE"], place.get("SLURM_CPUS_PER_TASK")) for place in ranks()} == {
         ("4", None)
@@ -198,7 +205,7 @@ def test_the_manifests_pods_all_end_with_the_status_that_it_ignores(cluster):
 def test_the_batch_script_in_the_docs(slurm):
     Path("train.py").write_text(PLACE)
     Path("batch").write_text(re.sub(r"#SBATCH --[cg]pus.*\n", "", block("slurm.md", "sh")))
-    slurm.run("head", "sbatch --wait batch || { cat *.out; false; }")
+    submit(slurm)
     assert layout() == "node1:0/1 node2:0/1"
 
 

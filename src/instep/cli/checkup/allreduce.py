@@ -19,7 +19,8 @@ def _median_s(elements: int, repeats: int) -> float:
         times.append(time.perf_counter() - start)
         if not bool((tensor == instep.world_size()).all()):
             raise instep.InstepError(f"Ones summed over {instep.world_size()} ranks gave {total}.")
-    return statistics.median(times[1:])
+    # The rank that arrives last hardly waits, so the slowest rank's time is the true one.
+    return max(instep.all_gather_object(statistics.median(times[1:])))
 
 
 def main() -> None:

@@ -62,8 +62,13 @@ def _visit(address: str, port: int, token: str) -> str | None:
     return None
 
 
-def _first_route(addresses: Sequence[str], port: int, token: str) -> str | None:
-    return next(filter(None, (_visit(address, port, token) for address in addresses)), None)
+def _route_back(request: Mapping[str, Any]) -> str | None:
+    """Try what a node would, starting with the address that ssh or srun came from."""
+    caller = os.environ.get("SLURM_LAUNCH_NODE_IPADDR") or os.environ.get("SSH_CONNECTION", "").split(" ")[0]
+    addresses = sorted(request["addresses"], key=lambda address: address != caller)
+    if request["loopback_id"] == network.loopback_id():
+        addresses.append("127.0.0.1")  # last, since the other hosts will try the address that comes of it
+    return next(filter(None, (_visit(each, request["port"], request["token"]) for each in addresses)), None)
 
 
 def _unreachable(index: int, peers: Sequence[Any], token: str) -> list[int]:
@@ -116,7 +121,7 @@ def main() -> None:
     tell("system", system)
     # torch loads in a process of its own, with the variables and the folder that a rank would have.
     loading = subprocess.Popen(
-        [sys.executable, "-c", _ASK_TORCH],
+        [sys.executable, "-P", "-c", _ASK_TORCH],
         env=env,
         cwd=request["cwd"] if system["folder"] else None,
         stdin=subprocess.DEVNULL,
@@ -135,8 +140,7 @@ def main() -> None:
     try:
         if request["port"]:
             port = greet(f"{token}/{index}").getsockname()[1]
-            client = os.environ.get("SSH_CONNECTION", "").split()[:1] if request["any_address"] else []
-            address = _first_route([*client, *request["addresses"]], request["port"], token)
+            address = _route_back(request)
             tell("route", address and [address, port])
             tell("unreachable", _unreachable(index, json.loads(sys.stdin.readline() or "[null]"), token))
         threading.Thread(target=hear_torch, daemon=True).start()

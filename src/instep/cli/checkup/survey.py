@@ -13,6 +13,7 @@ from typing import Any
 from instep.cli.checkup import probe
 from instep.discovery import network
 from instep.launcher.plan import OverSrun, OverSsh, Plan
+from instep.launcher.ssh import ssh_argv
 
 
 @dataclass
@@ -88,7 +89,7 @@ class _Probes:
 
 def survey(plan: Plan, timeout_s: float) -> list[Answer]:
     placement, python = plan.placement, plan.program.python
-    here = [python, "-m", probe.__name__]
+    here = [python, "-P", "-m", probe.__name__]
     request = {"cwd": plan.program.cwd, "env": plan.env, "token": secrets.token_hex(8), "port": 0}
     if isinstance(placement, OverSsh):
         answers = [Answer(host.name) for host in placement.hosts]
@@ -99,13 +100,10 @@ def survey(plan: Plan, timeout_s: float) -> list[Answer]:
     with contextlib.ExitStack() as stack:
         probes = stack.enter_context(contextlib.closing(_Probes(answers)))
         if isinstance(placement, OverSsh | OverSrun):
-            chosen = placement.master_addr if isinstance(placement, OverSsh) else None
             request["port"] = stack.enter_context(probe.greet(str(request["token"]))).getsockname()[1]
-            request["addresses"] = [chosen] if chosen else [*network.own_addresses(), "127.0.0.1"]
-            request["any_address"] = not chosen and isinstance(placement, OverSsh)
+            request["addresses"] = network.own_addresses()
+            request["loopback_id"] = network.loopback_id()
         if isinstance(placement, OverSsh):
-            from instep.launcher.ssh import ssh_argv
-
             for index, host in enumerate(placement.hosts):
                 slots = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, host.slots))} if host.slots else {}
                 own = request | {"index": index, "env": plan.env | slots}
