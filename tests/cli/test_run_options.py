@@ -89,7 +89,7 @@ def test_the_folder_keeps_the_name_that_the_shell_has_for_it(tmp_path):
         ("-n 0 train.py", "-n / --nproc can't be '0'"),
         ("-n -1 train.py", "can't be '-1'"),
         ("-n train.py", "can't be 'train.py'"),
-        ("-n gpu --dry-run train.py", "no GPU is visible (CUDA_VISIBLE_DEVICES is '')"),
+        ("-n gpu train.py", "no GPU is visible (CUDA_VISIBLE_DEVICES is '')"),
         ("--nprocs 2 train.py", "--nprocs"),
         ("--grace", "--grace"),
         ("--grace soon train.py", "--grace can't be 'soon'"),

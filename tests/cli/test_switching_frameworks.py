@@ -59,7 +59,7 @@ for batch in fabric.setup_dataloaders(loader):
     "deepspeed": """
 import deepspeed, instep
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional, and slow to compile
-instep.init("gloo", device="cpu")
+instep.init()
 config = {"train_micro_batch_size_per_gpu": 2}
 engine, _, loader, _ = deepspeed.initialize(model=net, optimizer=optimizer, training_data=data, config=config)
 for batch in loader:

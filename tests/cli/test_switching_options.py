@@ -3,10 +3,11 @@
 import ast
 import importlib.util
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
-from support.commandline import plan_for, planned, refusal, workdir  # noqa: F401
+from support.commandline import INSTEP, plan_for, planned, refusal, workdir  # noqa: F401
 
 from instep import cli
 from instep.cli import run, switching
@@ -118,3 +119,14 @@ def test_composers_ranks_become_nodes():
     assert plan_for(line.format(4)).placement == Joined(2, 3, 3, 2, "a", 29500)
     assert "Add --nnodes" in refusal(line.format(3))
     assert plan_for("--nnodes 2 --node_rank 1 " + line.format(3)).placement == Joined(2, 2, 2, 1, "a", 29500)
+
+
+def test_translated_options_reach_the_ranks():
+    Path("train.py").write_text(
+        "import os, sys; print(os.environ['ROLE_NAME'], os.environ['TORCHELASTIC_RUN_ID'], *sys.argv)"
+    )
+    options = "--num_gpus=2 --role=coach --rdzv_id=7 -r 3 -t 1:3 --stdout=out/{rank}of{world_size}"
+    command = [INSTEP, "run", *options.split(), "train.py", "--local_rank=${local_rank}"]
+    [shown] = subprocess.check_output(command, text=True).splitlines()
+    assert shown.endswith("coach 7 train.py --local_rank=1")
+    assert Path("out/0of2").read_text() == "coach 7 train.py --local_rank=0\n"

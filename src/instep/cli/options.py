@@ -11,8 +11,9 @@ import click
 
 from instep.cli import values
 from instep.launcher.plan import Settings
+from instep.launcher.planning.request import Request
 
-Record = TypeVar("Record")
+Record = TypeVar("Record", Request, Settings)
 
 
 class Option(click.Option):
@@ -86,11 +87,11 @@ class Command(click.Command):
         self.sections = sections
         shown = [option for section in sections.values() for option in section]
         super().__init__(name, params=[*shown, *params], **rest)
-        self.context_settings |= {
-            "token_normalize_func": lambda token: token.replace("_", "-"),
-            "allow_interspersed_args": False,
-            "max_content_width": 110,
-        }
+        self.context_settings.update(
+            token_normalize_func=lambda token: token.replace("_", "-"),
+            allow_interspersed_args=False,
+            max_content_width=110,
+        )
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, section in self.sections.items():
@@ -98,12 +99,10 @@ class Command(click.Command):
                 formatter.write_dl([option.get_help_record(ctx) for option in section])
 
 
-def record(kind: Callable[..., Record], given: Mapping[str, Any]) -> Record:
+def record(kind: type[Record], given: Mapping[str, Any]) -> Record:
     """Fill a dataclass from the options that were given."""
-    assert dataclasses.is_dataclass(kind)
     names = [field.name for field in dataclasses.fields(kind)]
-    make: Callable[..., Record] = kind
-    return make(**{name: given[name] for name in names if given.get(name) is not None})
+    return kind(**{name: given[name] for name in names if given.get(name) is not None})
 
 
 def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
@@ -121,7 +120,7 @@ NPROC = Option(
     "Ranks on each node. auto is gpu if there are any, else cpu.  [default: the visible GPUs, else 1]",
     aliases="--nproc-per-node --num-gpus --num-accelerators", pet="NPROC_PER_NODE",
 )
-PYTHON = Option("--python", "python", "PATH", help="The interpreter on every node.  [default: this one]")
+PYTHON = Option("--python", "python", "PATH", help="The interpreter, with instep, on every node.  [default: this one]")
 
 PROGRAM = [
     NPROC,

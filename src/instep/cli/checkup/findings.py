@@ -78,7 +78,7 @@ def _no_answer(plan: Plan, answer: Answer) -> Finding:
         return Finding("fault", "paths", f"{python} can't be run", fix)
     if answer.status is None:
         return Finding("fault", way, "no answer in time", "Check that the host is up, or raise --timeout.")
-    return Finding("fault", way, said, "Run the command that `instep run --dry-run` shows, to see it all.")
+    return Finding("fault", way, said, f"Make `{python} -m instep --version` work there.")
 
 
 def _versions(facts: dict[str, Any], answers: Sequence[Answer]) -> Iterator[Finding]:

@@ -42,6 +42,7 @@ def over_srun(request: Request, granted: Allocation, env: Mapping[str, str]) -> 
     count = len(chosen)
     names = [host.name for host in chosen]
     gpus = [] if re.search("--gres|--gpus|-G", " ".join(request.srun_args)) else _gpus(granted, names, env)
+    fewest = min(gpus, default=0)
     srun = [
         *("srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"),
         *(["--nodelist=" + ",".join(names)] if count < len(granted.hosts) else []),
@@ -50,14 +51,14 @@ def over_srun(request: Request, granted: Allocation, env: Mapping[str, str]) -> 
         # The coordinator decides when the others stop, after it has heard from them.
         *("--kill-on-bad-exit=0", "--wait=0"),
         *(["--no-kill"] if least < count else []),
-        *([f"--gpus-per-node={min(gpus)}"] if gpus and min(gpus) else []),
+        *([f"--gpus-per-node={fewest}"] if fewest else []),
         *request.srun_args,
     ]
     unset = [word for name in _NOT_PER_NODE if name in env for word in ("-u", name)]
     command = ("env", *unset, *srun) if unset else tuple(srun)
     min_nodes = least if least < count else None
     uneven = (
-        f"The nodes have from {min(gpus or [0])} to {max(gpus or [0])} GPUs, and srun gives each the fewest. "
+        f"The nodes have from {fewest} to {max(gpus, default=0)} GPUs, and srun gives each the fewest. "
         "To use all, ask Slurm with --gpus-per-node, or start instep under srun with a task for each GPU."
     )
     placement = OverSrun(count, request.nproc, command, min_nodes, request.master_port or None)
@@ -77,7 +78,7 @@ def _gpus(granted: Allocation, names: Sequence[str], env: Mapping[str, str]) -> 
         details = subprocess.run(ask, env=env, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         details = ""
-    counts = {}
+    counts: dict[str, int] = {}
     for nodes, resources in re.findall(r"^ +Nodes=(\S+) .* GRES=(.*)", details, re.MULTILINE):
         indices = re.findall(r"\bgpu(?::[^(,]*)?\(IDX:([\d,-]+)\)", resources)
         counts |= dict.fromkeys(hostlist.expand(nodes), sum(len(hostlist.expand(f"[{i}]")) for i in indices))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from instep.errors import UsageError
+from instep.launcher import resources
 from instep.launcher.plan import Local, OverSrun, OverSsh, Plan, Settings
 from instep.launcher.planning.placement import place
 from instep.launcher.planning.program import find_program
@@ -18,6 +19,8 @@ def make_plan(request: Request, settings: Settings, env: Mapping[str, str]) -> t
     variables = rank_variables(request, env, over_ssh=over_ssh) | choice.env
     program = find_program(request, {**env, **variables}, remote=over_ssh)
     plan = Plan(program, choice.placement, settings, request.job_id or choice.job_id, variables)
+    if isinstance(plan.placement, Local) and plan.placement.nproc == "gpu":
+        resources.resolve_nproc("gpu", {**env, **variables})  # refuses before there is a run folder
     if settings.log_dir and os.path.exists(settings.log_dir) and not os.path.isdir(settings.log_dir):
         raise UsageError(f"--log-dir {settings.log_dir} is a file. Name a folder.")
     return plan, (*choice.notes, *_without_effect(request, plan, env))

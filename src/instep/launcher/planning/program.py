@@ -32,7 +32,7 @@ def find_program(request: Request, env: Mapping[str, str], *, remote: bool) -> P
             raise UsageError(f"There is no module {target!r} in this folder or in {python}'s packages.")
     elif request.command:
         kind = "command"
-        if not remote and "${local_rank}" not in target:
+        if not remote:
             _check_executable(target, env)
     else:
         kind = "script"
