@@ -1,6 +1,7 @@
 """Finds a process's place in its job from variables and files. Nothing here imports torch or starts MPI."""
 
 import dataclasses
+import re
 
 from instep.discovery import azure, kubernetes, lsf, mpi, pbs, sagemaker, slurm, standard
 from instep.discovery.topology import (
@@ -114,6 +115,8 @@ def _with_port(topology: Topology) -> Topology:
     if topology.master_port is not None or topology.master_addr is None or topology.job_id is None:
         return topology
     job, _, step = topology.job_id.rpartition(".")
-    port = derived_port(job, int(step)) if step.isdecimal() else derived_port(topology.job_id)
+    port = (
+        derived_port(job, int(step)) if re.fullmatch("[0-9]{1,10}", step) else derived_port(topology.job_id)
+    )
     topology = topology.told(master_port=Found(port, f"derived from {topology.origins['job_id']}"))
     return dataclasses.replace(topology, port_is_derived=True)

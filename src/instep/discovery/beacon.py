@@ -23,10 +23,12 @@ def ports_for(key: str) -> list[int]:
 
 def connect(address: str, port: int) -> socket.socket | None:
     try:
-        connection = socket.create_connection((address, port), _CONNECT_S)
+        connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError:
         return None
     with contextlib.suppress(OSError):
+        connection.settimeout(_CONNECT_S)
+        connection.connect((address, port))
         # Dialling a silent local port again and again ends, now and then, in a connection to oneself.
         if connection.getsockname() != connection.getpeername():
             return connection

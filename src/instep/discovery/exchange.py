@@ -1,7 +1,6 @@
 """Passes a text from rank 0 to the others through MPI, for launchers that don't say where rank 0 is."""
 
 import importlib.util
-import sys
 import time
 
 from instep.discovery import pmi
@@ -26,15 +25,9 @@ def from_rank_zero(topology: Topology, text: str | None, timeout_s: float) -> st
             f"{topology.quote('world_size')}, but no variable says where rank 0 listens. {_FIX}{extra}."
         )
     text = (text or "") if topology.rank == 0 else None
-    # Once an MPI library speaks on the PMI connection, it is not ours to use.
-    if pmi.is_offered() and not _mpi_has_joined(topology):
+    if pmi.is_offered() and not pmi.is_taken():
         return pmi.broadcast(text, timeout_s)
     return _over_mpi4py(topology, text, timeout_s)
-
-
-def _mpi_has_joined(topology: Topology) -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return bool(mpi and mpi.Is_initialized() and mpi.COMM_WORLD.Get_size() == topology.world_size)
 
 
 def _over_mpi4py(topology: Topology, text: str | None, timeout_s: float) -> str:

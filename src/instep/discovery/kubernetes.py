@@ -9,7 +9,8 @@ HOSTS_FILE = "/etc/hosts"
 def kubeflow(env: Env) -> Topology | None:
     """Its RANK and WORLD_SIZE count pods. Whatever starts ranks inside a pod sets LOCAL_RANK."""
     in_pod = text(env, "KUBERNETES_SERVICE_HOST", "KUBERNETES_PORT") and not text(env, "JOB_COMPLETION_INDEX")
-    if text(env, "LOCAL_RANK") or not (in_pod or text(env, "PET_NODE_RANK")):
+    by_hand = env.get("MASTER_ADDR") in ("localhost", "127.0.0.1")  # several ranks in one pod
+    if text(env, "LOCAL_RANK") or not ((in_pod and not by_hand) or text(env, "PET_NODE_RANK")):
         return None
     index, count = number(env, "PET_NODE_RANK", "RANK"), _pods(env)
     return _networked(one_a_node("kubeflow", index, count), env) if index and count else None

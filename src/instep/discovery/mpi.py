@@ -13,7 +13,10 @@ def _comm_world(source: str, prefix: str, env: Env) -> Topology | None:
 def open_mpi(env: Env) -> Topology | None:
     # OMPI_COMM_WORLD_NODE_RANK is a rank within the node, not the node's index.
     topology = _comm_world("openmpi", "OMPI", env)
-    return topology and topology.told(job_id=text(env, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"))
+    return topology and topology.told(
+        num_nodes=number(env, "OMPI_MCA_orte_num_nodes", least=1),
+        job_id=text(env, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    )
 
 
 def mvapich(env: Env) -> Topology | None:

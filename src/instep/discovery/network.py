@@ -30,10 +30,9 @@ def own_addresses() -> list[str]:
 def interface_of(address: str) -> str | None:
     """The interface of this host that has the address."""
     wanted = _parsed(address)
-    for name, own in _interfaces() if wanted else ():
-        if own == wanted or (wanted and wanted.is_loopback and own.is_loopback):
-            return name
-    return None
+    if wanted and wanted.is_loopback:
+        return socket.if_indextoname(1)  # spares a one-host job the import of psutil
+    return next((name for name, own in _interfaces() if own == wanted), None) if wanted else None
 
 
 def is_loopback(name: str) -> bool:

@@ -52,7 +52,7 @@ class _Client:
 
     def finalize(self) -> None:
         """Hydra ends the job if a process that spoke leaves without this; afterwards, MPI couldn't start."""
-        if os.getpid() == self.pid and "mpi4py.MPI" not in sys.modules:
+        if os.getpid() == self.pid and not is_taken():
             self.deadline = time.monotonic() + 2
             with contextlib.suppress(OSError, InstepError):
                 self.ask("finalize")
@@ -69,6 +69,12 @@ def is_offered() -> bool:
         return stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
     except (OSError, ValueError):
         return False
+
+
+def is_taken() -> bool:
+    """Whether the script has started an MPI library that speaks on the connection."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.Is_initialized() and (mpi.Is_finalized() or mpi.COMM_WORLD.Get_size() > 1))
 
 
 def broadcast(text: str | None, timeout_s: float) -> str:

@@ -137,7 +137,7 @@ def _ask(env: Env, *command: str) -> str:
 def _step(env: Env) -> Found | None:
     """A batch script has SLURM_PROCID and SLURM_NTASKS too, but only a task has a step."""
     step = text(env, "SLURM_STEP_ID", "SLURM_STEPID")
-    if step is None or not step.value.isdecimal() or int(step.value) >= _FIRST_SPECIAL_STEP:
+    if not (step and re.fullmatch("[0-9]{1,10}", step.value) and int(step.value) < _FIRST_SPECIAL_STEP):
         return None
     return None if _task_is_a_prompt(env) else step
 
@@ -179,7 +179,7 @@ def _counts(listed: Found) -> tuple[int, ...]:
 def _gpus_per_node(env: Env) -> int | None:
     if asked := text(env, "SLURM_GPUS_PER_NODE"):  # such as 4, a100:4 or a100:2,v100:1
         counts = [part.rpartition(":")[2] for part in asked.value.split(",")]
-        if all(count.isdecimal() for count in counts):
+        if all(count.isdecimal() and len(count) < 10 for count in counts):
             return sum(map(int, counts))
     here = number(env, "SLURM_GPUS_ON_NODE")
     return int(here.value) if here else None

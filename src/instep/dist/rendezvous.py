@@ -20,6 +20,8 @@ from instep.errors import CollectiveTimeout, InstepError, PeerLost, UsageError
 
 _ROUND = "instep/round"
 _FAREWELL_S = 2.0
+_REFUSAL_S = 0.6  # two of the slowest polls, for the others to read why before the store goes
+JOINED = "INSTEP_JOINED"
 
 # The store outlives `shutdown`, so that a second `init` can't reach one that is about to close.
 _links: dict[tuple[object, ...], store.Link] = {}
@@ -40,7 +42,7 @@ class Meeting:
 def shown_as_waiting(world_size: int) -> Iterator[None]:
     """Let hang reports tell the ranks that have reached ``init`` from those that haven't."""
     channel = activity.Channel("init", tuple(range(world_size)), entered=1, op="init")
-    activity.channels.append(channel)
+    activity.channels[:] = [*(other for other in activity.channels if other.name != "init"), channel]
     yield
     activity.channels.remove(channel)
 
@@ -48,7 +50,7 @@ def shown_as_waiting(world_size: int) -> Iterator[None]:
 def meet(topology: Topology, backend: str | None, offer: devices.Offer, timeout_s: float) -> Meeting:
     with contextlib.ExitStack() as meanwhile:
         key = (topology.master_addr, topology.master_port, topology.rank, topology.world_size)
-        link = _links.get(key) or store.open_link(topology, timeout_s, meanwhile)
+        link = _links.pop(key, None) or store.open_link(topology, timeout_s, meanwhile)
         link.store.set_timeout(timedelta(seconds=timeout_s))
         seat = dataclasses.replace(
             _seat(topology), master_address=link.master_address, backend=backend, offer=offer
@@ -65,6 +67,7 @@ def meet(topology: Topology, backend: str | None, offer: devices.Offer, timeout_
         "NODE_RANK": place.node_rank,
         "MASTER_ADDR": topology.master_addr or place.master_address or link.master_address,
         "MASTER_PORT": link.port,
+        JOINED: 1,
         # Left alone, Gloo offers whatever the host's name resolves to, which may be 127.0.1.1 or nothing.
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of(address),
     }
@@ -141,7 +144,7 @@ def _call_roll(keys: Store, own: Seat, timeout_s: float) -> tuple[Place, str]:
     except InstepError as error:
         refusal = json.dumps({"refusal": str(error), "late": isinstance(error, CollectiveTimeout)})
         _reply(keys, seats, [refusal] * len(seats))
-        for _ in store.attempts(_FAREWELL_S):
+        for _ in store.attempts(_REFUSAL_S):
             if keys.add(f"instep/{name}/told", 0) >= len(seats) - 1:
                 break
         raise
@@ -165,7 +168,7 @@ def _answer_roll(keys: Store, own: Seat, timeout_s: float) -> tuple[Place, str]:
 
 
 def _sign(keys: Store, name: str, seat: Seat) -> None:
-    keys.append(f"instep/{name}/seats", json.dumps(dataclasses.asdict(seat)) + "\n")
+    keys.append(f"instep/{name}/seats", json.dumps(dataclasses.asdict(seat)) + "\n")  # type: ignore[attr-defined]
     keys.add(f"instep/{name}/count", 1)
 
 
@@ -176,7 +179,7 @@ def _seats(keys: Store, name: str) -> list[Seat]:
 
 
 def _reply(keys: Store, seats: list[Seat], answers: list[str]) -> None:
-    keys.multi_set([f"instep/{seat.ticket}" for seat in seats], answers)
+    keys.multi_set([f"instep/{seat.ticket}" for seat in seats], answers)  # type: ignore[attr-defined]
 
 
 def _absence(seats: list[Seat], world_size: int, timeout_s: float) -> CollectiveTimeout:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import multiprocessing
 import os
 import sys
 import weakref
@@ -54,8 +55,10 @@ def init(
     """
     global _session
     seconds = _seconds(timeout)
+    if _is_helper_of_a_rank():
+        return
     session = _current()
-    if session is None:
+    if session is None or (session.group is None and session.pid != os.getpid()):
         if _world() is None:
             _session = _start(backend, device, seconds)
             return
@@ -151,6 +154,11 @@ def own_address() -> str | None:
 
 def remark(text: str) -> None:
     print(f"instep: {text}\n", end="", file=sys.stderr, flush=True)  # one write, as ranks share the stream
+
+
+def _is_helper_of_a_rank() -> bool:
+    """A spawned loader worker imports the script again, and must not join in its rank's name."""
+    return rendezvous.JOINED in os.environ and hasattr(multiprocessing.current_process(), "_inheriting")
 
 
 def _world() -> dist.ProcessGroup | None:

@@ -68,20 +68,20 @@ class _Clock:
             raise UsageError(f"INSTEP_SAVE_GRACE is {given!r}, but must be a number of seconds.") from None
         self.end: float | None = None
         self.confirmed = False
+        self.last_step_s = 0.0
         if not os.environ.get("INSTEP_WATCHES_TIME") and (job := slurm.allocation(os.environ)):
             self.end = job.end_time
             if self.end is None:
                 self._ask()
 
     def is_nearly_up(self, step_s: float) -> bool:
-        if self.end is None or time.time() + 2 * step_s + self.grace_s < self.end:
-            self.confirmed = False
-            return False
-        if not self.confirmed:  # the limit may have been raised since
-            self.confirmed = True
-            self._ask().join(2)
-            return self.is_nearly_up(step_s)
-        return True
+        # One long gap, such as an evaluation, says nothing about the next.
+        needed_until = time.time() + 2 * min(step_s, self.last_step_s) + self.grace_s
+        self.last_step_s = step_s
+        if self.end is not None and needed_until >= self.end and not self.confirmed:
+            self._ask().join(2)  # the limit may have been raised since
+        self.confirmed = self.end is not None and needed_until >= self.end
+        return self.confirmed
 
     def _ask(self) -> threading.Thread:
         def ask() -> None:

@@ -1,6 +1,7 @@
 """Opens the job's key-value store on rank 0, and finds it from the other ranks."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -113,7 +114,15 @@ def _stays_on_loopback(topology: Topology) -> bool:
 
 
 def _addresses_of(name: str) -> list[str]:
-    return [_LOOPBACK] if name == "localhost" or network.is_own_name(name) else network.resolve(name)
+    if name in ("localhost", socket.gethostname()):
+        return [_LOOPBACK]
+    return _resolved(name, time.monotonic() // 0.5) or ([_LOOPBACK] if network.is_own_name(name) else [])
+
+
+@functools.lru_cache(maxsize=2 * _MOST_HOSTS)
+def _resolved(name: str, tick: float) -> list[str]:
+    """One lookup a tick, or thousands of polling ranks would flood the name server."""
+    return network.resolve(name)
 
 
 def _host(topology: Topology, port: int, timeout_s: float) -> Link:

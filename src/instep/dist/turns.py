@@ -22,7 +22,8 @@ from instep.dist.transport import shared_transport
 from instep.errors import CollectiveTimeout, InstepError, Mismatch, PeerLost
 
 _DONE, _FAILED, _STUCK = b"D", b"F", b"S"
-_SILENT_HOST_S = 15
+PROBE_S = 6
+"""A host that is silent for five times this long is lost."""
 
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _open_turn: bool | None = None
@@ -126,7 +127,7 @@ def _keep(line: socket.socket, cleanup: contextlib.ExitStack) -> socket.socket:
     cleanup.enter_context(line)
     _connections.add(line)
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ("TCP_KEEPIDLE", 3), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", _SILENT_HOST_S // 3 - 1):
+    for option, value in ("TCP_KEEPIDLE", PROBE_S), ("TCP_KEEPINTVL", PROBE_S), ("TCP_KEEPCNT", 4):
         if hasattr(socket, option):
             line.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
     return line
