@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from support.oracle import Setting, assert_same_as_one_process, both_transports, fit, mlp, rows_of, sgd
+from support.oracle import Fails, Setting, assert_same_as_one_process, both_transports, fit, mlp, rows_of, sgd
 from support.ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -32,16 +32,6 @@ class Branches(nn.Module):
 
     def forward(self, x, head):
         return loss_of(self.heads[head](self.trunk(x).tanh()))
-
-
-class Fails(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        raise ValueError("bad batch")
 
 
 @case(nproc=3)

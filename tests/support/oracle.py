@@ -19,6 +19,16 @@ both_transports = pytest.mark.parametrize(
 )
 
 
+class Fails(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise ValueError("bad batch")
+
+
 def mlp(*widths):
     layers = [nn.Linear(a, b) for a, b in zip(widths or (6, 8, 8), widths[1:] or (8, 8, 2), strict=False)]
     return nn.Sequential(*[part for layer in layers for part in (layer, nn.Tanh())][:-1])

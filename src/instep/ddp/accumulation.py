@@ -66,7 +66,7 @@ class Window(Generic[T]):
                 "The models are replicated over different groups. Give each its own accumulate."
             )
         # A reduction covers all of a replicated model, even if only a part was named.
-        everything = [*params, *(param for reducer in self._reducers for param in reducer.params)]
+        everything = [*params, *(param for reducer in self._reducers for _, param in reducer.roster.alive())]
         self._params = list({id(param): param for param in everything}.values())
         self._microbatches = microbatches
         self._sync = sync

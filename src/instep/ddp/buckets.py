@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from instep.ddp import internals
-from instep.ddp.layout import Form
+from instep.ddp.roster import Roster
 
 Reaction = Callable[[int, Tensor], None]
 
@@ -27,9 +27,9 @@ class Buckets(ABC):
     sent = 0
     """How many buckets this rank has sent ahead, during backward."""
 
-    def __init__(self, params: Sequence[Tensor], forms: Sequence[Form], members: Iterable[int]) -> None:
-        self.params = params
-        self.forms = forms
+    def __init__(self, roster: Roster, members: Iterable[int]) -> None:
+        self.roster = roster
+        self.forms = roster.forms
         with torch.inference_mode(False):
             self.views = {index: self._make_view(index) for index in members}
         self._addresses = {index: view.data_ptr() for index, view in self.views.items()}
@@ -62,7 +62,7 @@ class Buckets(ABC):
         """Bring local gradients into their views, with zeros for none. Returns whether any lived there."""
         targets, sources, aliased = [], [], False
         for index in members:
-            view, gradient = self.views[index], self.params[index].grad
+            view, gradient = self.views[index], self.roster.gradient(index)
             # model.to() and `p.grad.data = ...` point the view object itself at other memory.
             if view.data_ptr() != self._addresses[index]:
                 view = self.views[index] = self._make_view(index)

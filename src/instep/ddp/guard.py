@@ -84,13 +84,13 @@ def _survey(optimizer: Optimizer) -> _Survey:
     if survey is None or survey.key != key:
         survey = _surveys[optimizer] = _Survey(key, [], [], [])
         shares: dict[Reducer, _Share] = {}
-        unowned = registry.unowned_parameters() if dist.is_initialized() else {}
+        replaced = registry.replaced_parameters() if dist.is_initialized() else {}
         for param in params:
             if reducer := registry.owner_of(param):
                 shares.setdefault(reducer, _Share(reducer)).params.append(param)
-            elif id(param) in unowned:
-                survey.replaced.append((unowned[id(param)], param))
-            elif not registry.is_alone(param):
+            elif id(param) in replaced:
+                survey.replaced.append((replaced[id(param)], param))
+            elif not registry.is_replicated(param):
                 survey.foreign.append(param)
         survey.shares = list(shares.values())
     return survey

@@ -13,12 +13,11 @@ from torch import Tensor
 from instep.ddp import backward, ballot, internals, layout, sameness
 from instep.ddp.buckets import Buckets, Reaction
 from instep.ddp.link import Link
+from instep.ddp.roster import DENSE, SPARSE, UNUSED, Roster
 from instep.ddp.sparse import reduce_sparse
 from instep.ddp.wire_buckets import WireBuckets
 from instep.errors import Mismatch
 
-# A parameter's state on one rank. Over all ranks, the greatest counts.
-FROZEN, UNUSED, SPARSE, DENSE = range(4)
 _LAYOUTS_KEPT = 2
 """Enough for a loop that freezes two halves of a model in turn."""
 
@@ -52,7 +51,7 @@ class Reducer:
         self.stepped = False
         self.rounds = 0
         self.buffers = sameness.BufferSync(link, map(internals.buffer_table, model.modules()))
-        self._model = weakref.ref(model)
+        self.model = weakref.ref(model)
         self._options = options
         self._steps = 0
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
@@ -63,16 +62,12 @@ class Reducer:
         """Be responsible for these parameters, and for no others."""
         for handle in self._handles:
             handle.remove()
-        self.named = list(named)
-        self.params = [param for _, param in self.named]
-        self._handles = [self._hook(index, param) for index, param in enumerate(self.params)]
+        self.roster = Roster(named)
+        self._handles = [self._hook(index, param) for index, (_, param) in enumerate(self.roster.alive())]
         self._backward_id: int | None = None
         self._react: Reaction | None = None
         self._arrivals: list[int] = []
         self._last_arrivals: list[int] = []
-        self._glance: list[tuple[int, torch.dtype]] = []
-        self._forms: list[layout.Form] = []
-        self._forms_checksum = 0
         self._layouts: dict[tuple[int, ...], Buckets] = {}
         self._buckets: Buckets | None = None
         self._states = b""
@@ -126,7 +121,7 @@ class Reducer:
         )
 
     def _syncs(self) -> bool:
-        model = self._model()
+        model = self.model()
         return not self.pauses and (
             model is None or bool(vars(model).get("require_backward_grad_sync", True))
         )
@@ -136,10 +131,11 @@ class Reducer:
 
     def _reduce(self, share: float, weight: float, flags: int, earlier_weight: float) -> ballot.Tally:
         control, buckets, guess = self.link.control, self._buckets, self._guess()
-        states = bytes(map(_state_of, self.params))
-        flags |= ballot.MOVED * self._look_at_forms()
+        roster = self.roster
+        states, moved = roster.look()
+        flags |= ballot.MOVED * moved
         sent, stale = (buckets.sent, buckets.stale(share, guess)) if buckets and buckets.sent else (0, 0)
-        checksums = self._forms_checksum, zlib.crc32(states), self.buffers.look()
+        checksums = roster.checksum, zlib.crc32(states), self.buffers.look()
         tally = self._vote(ballot.Ballot(*checksums, share, weight, sent, flags, stale), earlier_weight)
         if buckets is not None:
             buckets.catch_up(tally.sent, share, guess)
@@ -147,8 +143,8 @@ class Reducer:
             self._switch_to(None)
             self._layouts.clear()
         if not tally.same_forms:
-            lines = sameness.describe("parameter", self.named)
-            sameness.require_same(control, lines, self.link.name, "Move or cast it in the same way on all.")
+            fix = "Move or cast it in the same way on every rank."
+            sameness.require_same(control, roster.describe(), self.link.name, fix)
         if tally.flags & (ballot.FRESH | ballot.SPOILED) != ballot.FRESH:
             if buckets is not None:
                 buckets.abandon()
@@ -160,11 +156,11 @@ class Reducer:
         buckets = self._buckets_for(states)
         buckets.reduce(tally.mixture, tally.stale)
         for index, view in buckets.views.items():
-            if states[index] == DENSE:
-                self.params[index].grad = view
+            if states[index] == DENSE and (param := roster.refs[index]()) is not None:
+                param.grad = view
         if SPARSE in states:
-            for (name, param), state in zip(self.named, states, strict=True):
-                if state == SPARSE:
+            for name, ref, state in zip(roster.names, roster.refs, states, strict=True):
+                if state == SPARSE and (param := ref()) is not None:
                     param.grad = reduce_sparse(control, param, name, share / tally.mixture.total)
         self.buffers.follow(tally.same_buffers)
         self.unreduced = False
@@ -185,19 +181,6 @@ class Reducer:
                 f"{error} Where ranks can't run the same backward passes and steps, use instep.accumulate."
             ) from None
 
-    def _look_at_forms(self) -> bool:
-        """Whether any parameter was moved, cast or reshaped. Each of those gives it new memory."""
-        glance = [(param.data_ptr(), param.dtype) for param in self.params]
-        if glance == self._glance:
-            return False
-        self._glance = glance
-        forms = [layout.form_of(param) for param in self.params]
-        if forms == self._forms:
-            return False
-        self._forms = forms
-        self._forms_checksum = sameness.checksum(sameness.describe("parameter", self.named))
-        return True
-
     def _buckets_for(self, states: bytes) -> Buckets:
         if self._buckets is not None and states == self._states:
             self._settled = True
@@ -205,7 +188,7 @@ class Reducer:
         members = tuple(
             index
             for index, state in enumerate(states)
-            if state == DENSE or (state == UNUSED and id(self.params[index]) not in self._sparse_ids)
+            if state == DENSE or (state == UNUSED and id(self.roster.refs[index]()) not in self._sparse_ids)
         )
         buckets = self._layouts.pop(members, None) or self._build(members)
         self._layouts[members] = buckets
@@ -222,31 +205,22 @@ class Reducer:
         self._buckets, self._react = buckets, None
 
     def _build(self, members: Sequence[int]) -> Buckets:
-        link, forms, options = self.link, self._forms, self._options
+        link, forms, options = self.link, self.roster.forms, self._options
         if options.comm_dtype is None and all(
             link.in_shared_memory(forms[index].device) for index in members
         ):
             from instep.ddp.shared_buckets import shared_buckets  # Linux only
 
-            if shared := shared_buckets(link.control, self.params, forms, members):
+            if shared := shared_buckets(link.control, self.roster, members):
                 return shared
         plans = layout.plan_buckets(forms, members, options.bucket_mb)
         order = link.control.broadcast_object(
             layout.sending_order(plans, self._last_arrivals), link.control.ranks[0]
         )
-        buckets = WireBuckets(
-            link, self.params, forms, [plans[number] for number in order], options.comm_dtype
-        )
+        buckets = WireBuckets(link, self.roster, [plans[number] for number in order], options.comm_dtype)
         if self._last_arrivals:
             buckets.learn(self._last_arrivals)
         return buckets
-
-
-def _state_of(param: Tensor) -> int:
-    gradient = param.grad
-    if gradient is None:
-        return UNUSED if param.requires_grad else FROZEN
-    return SPARSE if gradient.is_sparse else DENSE
 
 
 def _has_sparse_gradient(module: torch.nn.Module) -> bool:

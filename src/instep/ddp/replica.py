@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from instep.ddp import guard, internals, registry, sameness
+from instep.ddp.layout import form_of
 from instep.ddp.link import Link
 from instep.ddp.reducer import Options, Reducer
 from instep.dist import runtime
@@ -33,21 +34,17 @@ def replicate(
         _check_tensor(name, tensor)
     if len(members_of(group, "instep.replicate").ranks) == 1:
         if runtime.world_size() > 1:
-            registry.release(inner)
             registry.add(inner, None)
         return model
     link = Link("model", group, "instep.replicate")
     options = Options(bucket_mb, comm_dtype)
     buffers = [(name, buffer) for name, buffer in buffers if buffer.layout is torch.strided]
-    lines = sameness.describe("parameter", params)
+    lines = sameness.describe("parameter", ((name, form_of(p)) for name, p in params))
     lines = [line + " (frozen)" * (not p.requires_grad) for line, (_, p) in zip(lines, params, strict=True)]
-    lines += [
-        *sameness.describe("buffer", buffers),
-        f"bucket_mb={bucket_mb and float(bucket_mb)}, {comm_dtype=}",
-    ]
+    lines += sameness.describe("buffer", ((name, form_of(buffer)) for name, buffer in buffers))
+    lines.append(f"bucket_mb={bucket_mb and float(bucket_mb)}, {comm_dtype=}")
     sameness.require_same(link.control, lines, "instep.replicate", "Build the same model on every rank.")
     link.broadcast([sameness.writable(tensor) for _, tensor in params + buffers], 0)
-    registry.release(inner)
     differentiable = [(name, p) for name, p in params if p.is_floating_point() or p.is_complex()]
     registry.add(inner, Reducer(link, inner, differentiable, options))
     guard.install()

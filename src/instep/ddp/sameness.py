@@ -4,26 +4,30 @@ import itertools
 import zlib
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor, strided
+import torch
+from torch import Tensor
 
+from instep.ddp.layout import Form
 from instep.ddp.link import Link
-from instep.dist import layout
 from instep.dist.transport import Transport
 from instep.errors import Mismatch
 
 BufferTable = dict[str, Tensor | None]
 
 
-def describe(kind: str, named: Iterable[tuple[str, Tensor]]) -> list[str]:
+def describe(kind: str, named: Iterable[tuple[str, Form]]) -> list[str]:
     """A line for each tensor, the same on ranks whose tensors can be exchanged as plain memory."""
-    lines, devices = [], {}  # type: ignore[var-annotated]
-    for name, tensor in named:
-        line = f"{kind} {name}: {layout.describe(tensor)} on {tensor.device.type}"
+    lines = []
+    devices: dict[torch.device, int] = {}
+    for name, form in named:
+        dtype = str(form.dtype).removeprefix("torch.")
+        line = f"{kind} {name}: {dtype}{list(form.shape)} on {form.device.type}"
         # Ranks use different GPUs, but a model on several must be cut at the same places.
-        if ordinal := devices.setdefault(tensor.device, len(devices)):
+        if ordinal := devices.setdefault(form.device, len(devices)):
             line += f" (the model's device {ordinal + 1})"
-        if not tensor.is_contiguous():
-            line += f" with strides {tensor.stride()}"
+        strides = [stride for stride, size in zip(form.strides, form.shape, strict=True) if size > 1]
+        if strides != sorted(strides, reverse=True):
+            line += f" with strides {form.strides}"
         lines.append(line)
     return lines
 
@@ -65,7 +69,7 @@ class BufferSync:
             (number, name): buffer
             for number, table in enumerate(self.tables)
             for name, buffer in table.items()
-            if buffer is not None and buffer.layout is strided
+            if buffer is not None and buffer.layout is torch.strided
         }
         kinds = {key: (b.shape, b.dtype, b.is_cpu) for key, b in self._buffers.items()}
         if kinds != self._kinds:

@@ -152,7 +152,9 @@ class ShardedOptimizer(optim.Optimizer):
         """Partition a new group, and return the inner optimizer's."""
         new = dict(enumerate(group["params"], len(self._params)))
         self._params += group["params"]
-        lines = sameness.describe("parameter", ((f"#{index}", param) for index, param in new.items()))
+        lines = sameness.describe(
+            "parameter", ((f"#{index}", form_of(param)) for index, param in new.items())
+        )
         lines.append(f"{sum(param.requires_grad for param in new.values())} trainable parameters")
         fix = "Give it the same parameters in the same order."
         sameness.require_same(self._link.control, lines, "instep.shard_optimizer", fix)

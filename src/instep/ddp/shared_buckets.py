@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from instep.ddp.buckets import Buckets, Mixture, Reaction
-from instep.ddp.layout import BucketPlan, Form, plan_buckets
+from instep.ddp.layout import BucketPlan, plan_buckets
+from instep.ddp.roster import Roster
 from instep.dist.reductions import working_dtype
 from instep.dist.shm.segment import Segment, share
 from instep.dist.transport import Transport
@@ -18,14 +19,12 @@ _CHUNK_BYTES = 256 << 10
 _MOVE_EARLY_BYTES = 64 << 10
 
 
-def shared_buckets(
-    transport: Transport, params: Sequence[Tensor], forms: Sequence[Form], members: Sequence[int]
-) -> "SharedBuckets | None":
+def shared_buckets(transport: Transport, roster: Roster, members: Sequence[int]) -> "SharedBuckets | None":
     """None, on every rank, if the memory can't be had."""
-    plans = plan_buckets(forms, members, math.inf)
+    plans = plan_buckets(roster.forms, members, math.inf)
     *starts, nbytes = itertools.accumulate((plan.length * plan.dtype.itemsize for plan in plans), initial=0)
     segment = share(transport, nbytes)
-    return segment and SharedBuckets(transport, segment, params, forms, list(zip(plans, starts, strict=True)))
+    return segment and SharedBuckets(transport, segment, roster, list(zip(plans, starts, strict=True)))
 
 
 class SharedBuckets(Buckets):
@@ -33,8 +32,7 @@ class SharedBuckets(Buckets):
         self,
         transport: Transport,
         segment: Segment,
-        params: Sequence[Tensor],
-        forms: Sequence[Form],
+        roster: Roster,
         placed: Sequence[tuple[BucketPlan, int]],
     ) -> None:
         self._transport = transport
@@ -55,7 +53,7 @@ class SharedBuckets(Buckets):
                 self._chunks.append(
                     [segment.tensor(i, start + at, count, plan.dtype) for i in range(transport.size)]
                 )
-        super().__init__(params, forms, self._starts)
+        super().__init__(roster, self._starts)
         self._large = {index for index, view in self.views.items() if view.nbytes >= _MOVE_EARLY_BYTES}
 
     def reaction(self, share: float | None, expected_total: float) -> Reaction:

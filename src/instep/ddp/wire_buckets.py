@@ -15,8 +15,9 @@ from torch import Tensor
 
 from instep.ddp import internals
 from instep.ddp.buckets import Buckets, Mixture, Reaction
-from instep.ddp.layout import BucketPlan, Form
+from instep.ddp.layout import BucketPlan
 from instep.ddp.link import Link
+from instep.ddp.roster import Roster
 from instep.dist.base_transport import Pending
 
 _PASSES_REMEMBERED = 8
@@ -53,8 +54,7 @@ class WireBuckets(Buckets):
     def __init__(
         self,
         link: Link,
-        params: Sequence[Tensor],
-        forms: Sequence[Form],
+        roster: Roster,
         plans: Sequence[BucketPlan],
         comm_dtype: torch.dtype | None,
     ) -> None:
@@ -68,7 +68,7 @@ class WireBuckets(Buckets):
         self._factor = self._guess = 1.0
         # A model on several devices runs its hooks on several threads.
         self._sending = threading.Lock()
-        super().__init__(params, forms, self._bucket_of)
+        super().__init__(roster, self._bucket_of)
 
     def reaction(self, share: float | None, expected_total: float) -> Reaction | None:
         if share is None or not self._overlaps or not self._history:
@@ -153,7 +153,7 @@ class WireBuckets(Buckets):
             payload = torch.mul(bucket.flat, factor, out=bucket.narrow)
         else:
             payload = bucket.flat * factor if aliased else bucket.flat.mul_(factor)
-        gradients = [self.params[index].grad for index in bucket.plan.members]
+        gradients = [self.roster.gradient(index) for index in bucket.plan.members]
         sent = [(gradient, internals.version(gradient)) for gradient in gradients]
         bucket.flight = _Flight(self._link.start_sum(payload), payload, factor, sent)
 
@@ -169,7 +169,7 @@ class WireBuckets(Buckets):
         if flight is None or flight.outdated or flight.factor != factor:
             return True
         return any(
-            self.params[index].grad is not gradient or internals.version(gradient) != version
+            self.roster.gradient(index) is not gradient or internals.version(gradient) != version
             for index, (gradient, version) in zip(bucket.plan.members, flight.gradients, strict=True)
         )
 

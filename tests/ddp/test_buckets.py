@@ -1,0 +1,147 @@
+"""Layout, overlap with backward, and growth."""
+
+import math
+import random
+
+import psutil
+import pytest
+import torch
+from support.oracle import assert_same_as_one_process, both_transports, fit
+from support.ranks import run_ranks
+from torch import nn
+
+import instep
+from instep.bench import models
+from instep.ddp import layout
+from instep.ddp.link import Link
+
+GLOO = {"INSTEP_SHM": "0"}
+
+
+def test_a_layout_gives_each_gradient_aligned_room_of_its_own():
+    rng = random.Random(0)
+    for _ in range(200):
+        dtypes = [rng.choice([torch.float32, torch.bfloat16]) for _ in range(rng.randrange(30))]
+        forms = [layout.Form(dtype, torch.device("cpu"), (rng.randrange(10**6),), (1,)) for dtype in dtypes]
+        members = [index for index in range(len(forms)) if rng.random() < 0.8]
+        plans = layout.plan_buckets(forms, members, rng.choice([None, 0.001, 3, math.inf]))
+        assert sorted(index for plan in plans for index in plan.members) == members
+        for plan in plans:
+            for index, start, end in zip(
+                plan.members, plan.offsets, (*plan.offsets[1:], plan.length), strict=True
+            ):
+                assert forms[index].dtype == plan.dtype
+                assert start * plan.dtype.itemsize % 64 == 0
+                assert start + forms[index].shape[0] <= end
+        arrivals = rng.sample(members, len(members) // 2)
+        assert sorted(layout.sending_order(plans, arrivals)) == list(range(len(plans)))
+
+
+def trace_of_a_step(order, compiled=False, sync=None):
+    """What happened in the third step: a layer's number as backward left it, and "sent" for each bucket."""
+    events = []
+    start_sum = Link.start_sum
+    Link.start_sum = lambda link, flat: events.append("sent") or start_sum(link, flat)
+    model = instep.replicate(nn.ModuleList(nn.Linear(6, 6, bias=False) for _ in range(4)), bucket_mb=1e-4)
+    if compiled:
+        for block in model:
+            block.compile(backend="aot_eager")
+
+    def loss():
+        x = torch.ones(2, 6, requires_grad=True)
+        for number in order:
+            x = x.tanh()
+            x.grad_fn.register_hook(lambda *_, number=number: events.append(number))
+            x = model[number](x)
+        return x.sum()
+
+    for _ in range(3):
+        events.clear()
+        model.zero_grad()
+        if sync is None:
+            loss().backward()
+        else:
+            with instep.accumulate(model, range(2), sync=sync) as window:
+                for _ in window:
+                    window.backward(loss(), weight=5)
+    Link.start_sum = start_sum
+    return events
+
+
+def test_buckets_leave_during_backward_in_the_order_learnt():
+    def check():
+        assert trace_of_a_step([2, 0, 3, 1]) == ["sent", 1, "sent", 3, "sent", 0, "sent", 2]
+        assert trace_of_a_step([0, 1, 2]) == ["sent", 2, "sent", 1, "sent", "sent", 0]
+
+    run_ranks(2, check, env=GLOO)
+
+
+def test_compiling_block_by_block_keeps_the_overlap():
+    expected = ["sent", 3, "sent", 2, "sent", 1, "sent", 0]
+    assert run_ranks(2, trace_of_a_step, range(4), True, env=GLOO) == [expected] * 2
+
+
+def test_each_sync_mode_sends_when_it_says():
+    def check():
+        quiet, overlapped = [3, 2, 1, 0], ["sent", 3, "sent", 2, "sent", 1, "sent", 0]
+        assert trace_of_a_step(range(4), sync="last") == quiet + overlapped
+        assert trace_of_a_step(range(4), sync="every") == overlapped * 2
+        assert trace_of_a_step(range(4), sync="after") == quiet * 2 + ["sent"] * 4
+
+    run_ranks(2, check, env=GLOO)
+
+
+def test_a_step_never_reads_a_gradient_back_to_the_host():
+    def check():
+        model = instep.replicate(models.small(), comm_dtype=torch.bfloat16)
+        x = torch.ones(2, 784)
+        fit(model, lambda _: model(x).sum(), 2)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            fit(model, lambda _: model(x).sum(), 1)
+        names = {event.name for event in profile.events()}
+        assert "c10d::allreduce_" in names
+        assert not names & {"aten::item", "aten::nonzero", "aten::equal", "aten::any"}
+
+    run_ranks(2, check, env=GLOO)
+
+
+def test_on_one_host_gradients_live_in_shared_memory_and_nowhere_else():
+    def check():
+        model = instep.replicate(models.wide(layers=3))
+        nbytes = sum(param.nbytes for param in model.parameters())
+        for _ in range(2):
+            model.zero_grad()
+            model(torch.ones(1, 2048)).sum().backward()
+        spans = [m for m in psutil.Process().memory_maps(grouped=False) if "memfd:instep" in m.path]
+        assert 2 * nbytes <= sum(span.size for span in spans) < 2.2 * nbytes
+        bounds = [[int(edge, 16) for edge in span.addr.split("-")] for span in spans]
+        assert all(any(low <= p.grad.data_ptr() < high for low, high in bounds) for p in model.parameters())
+
+    run_ranks(2, check)
+
+
+@both_transports
+def test_five_thousand_small_parameters(env):
+    def train(s):
+        model = s.replicate(nn.ParameterList(torch.randn(6) for _ in range(5000)), bucket_mb=0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        fit(model, lambda step: (s.batch(step) @ torch.stack(list(model)).T).square().mean(), 2, optimizer)
+        return torch.stack(list(model)).detach()
+
+    assert_same_as_one_process(train, env)
+
+
+def test_thirty_two_ranks():
+    def train(s):
+        model = s.replicate(nn.Linear(6, 40))
+        return fit(model, lambda step: model(s.batch(step)).square().mean())
+
+    assert_same_as_one_process(train, {}, nproc=32)
+
+
+@pytest.mark.parametrize("name", models.WORKLOADS)
+def test_the_benchmark_models_take_their_batches(name):
+    workload = models.WORKLOADS[name]
+    with torch.device("meta"):
+        inputs, targets = workload.batch(device="meta")
+        assert workload.loss(workload.build()(inputs), targets).shape == ()
