@@ -145,7 +145,10 @@ def _hear(lines: _Lines) -> None:
     poller = select.poll()
     for descriptor in ranks:
         poller.register(descriptor, select.POLLIN)
+    # If the wait fails, this stays unfinished, and tells a report where the rank was.
+    channel = activity.Channel("main_first", (runtime.rank(), *lines), entered=1, op="main_first")
     activity.state.patient += 1
+    activity.channels.append(channel)
     try:
         while ranks:
             for descriptor, _ in poller.poll():
@@ -159,6 +162,7 @@ def _hear(lines: _Lines) -> None:
                     )
                 if word != _DONE:
                     raise PeerLost(f"Rank {rank} {'failed' if word else 'was lost'} inside main_first.")
+        activity.channels.remove(channel)
     finally:
         activity.state.patient -= 1
 
@@ -168,10 +172,13 @@ def _refusing_collectives(waiting: set[int], lines: _Lines) -> Iterator[None]:
     """A collective with a waiting rank is a deadlock that no alarm would show, so tell that rank."""
     over = threading.Event()
     before = _torch_collectives()
+    earlier = {one: one.entered for one in activity.channels}
 
     def watch() -> None:
         while not over.wait(0.5):
-            busy = (one for one in list(activity.channels) if one.entered > one.finished)
+            busy = (
+                one for one in list(activity.channels) if one.entered > max(one.finished, earlier.get(one, 0))
+            )
             if _torch_collectives() > before or any(not waiting.isdisjoint(one.ranks) for one in busy):
                 _say(lines, _STUCK)
                 return
