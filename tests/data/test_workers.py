@@ -110,3 +110,23 @@ def test_a_stream_is_not_repeated_by_workers(persistent):
         return [loader.gather(torch.cat(list(loader))).tolist() for _ in range(2)]
 
     assert run_ranks(2, load) == [[list(range(9)), list(range(100, 109))]] * 2
+
+
+def test_an_emergency_save_works_when_every_process_is_signalled_twice(tmp_path):
+    def train():
+        loader = instep.DataLoader(range(200), 2, shuffle=True, num_workers=2)
+        state, checkpoints = {"loader": loader, "seen": []}, instep.Checkpoints(tmp_path)
+        first_run = checkpoints.restore(state) is None
+        for step, batch in enumerate(loader):
+            state["seen"] += batch.tolist()
+            if first_run and step == 3:
+                for _ in range(2):
+                    workers = [worker.pid for worker in multiprocessing.active_children()]
+                    signal_from_outside("TERM", [os.getpid(), *workers])
+            if instep.should_stop():
+                checkpoints.save(step, state)
+                break
+        return state["seen"]
+
+    assert all(len(seen) in (8, 10) for seen in run_ranks(2, train))
+    assert sorted(item for seen in run_ranks(2, train) for item in seen) == list(range(200))

@@ -11,7 +11,7 @@ _loaders_by_length: Counter[int] = Counter()
 
 
 def name_loader(length: int) -> str:
-    """A name that the same loader gets on every rank, even if some ranks make others besides."""
+    """A name that the same loader gets on every rank, even if some make others over other data."""
     _loaders_by_length[length] += 1
     return f"{length}.{_loaders_by_length[length]}"
 

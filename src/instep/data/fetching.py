@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate, default_convert
 
 from instep.data import randomness
 from instep.data.steps import Cut, Step, cut_items
@@ -65,13 +65,18 @@ class Fetcher:
         receipt = Receipt(step.start, step.end, indices)
         if not step.items:
             return Loaded(receipt, None)
+        try:
+            items = _read(self.dataset, task) if isinstance(task, IndexTask) else step.items
+            return Loaded(receipt, self._join(items if self._batched else items[0], task, step))
+        except StopIteration as error:
+            raise RuntimeError("The data set or collate_fn raised StopIteration in an epoch.") from error
+
+    def _join(self, items: Any, task: IndexTask | StreamTask, step: Step) -> Any:
+        if self._collate in (default_collate, default_convert):  # they draw nothing
+            return self._collate(items)
         with randomness.borrowed():
-            try:
-                items = _read(self.dataset, task) if isinstance(task, IndexTask) else step.items
-                randomness.reseed("collate", task.key, step.positions[0])
-                return Loaded(receipt, self._collate(items if self._batched else items[0]))
-            except StopIteration as error:
-                raise RuntimeError("The data set or collate_fn raised StopIteration in an epoch.") from error
+            randomness.reseed("collate", task.key, step.positions[0])
+            return self._collate(items)
 
     def _next_of_stream(self, task: StreamTask) -> Step | None:
         if task.visit != self._visit:
@@ -92,11 +97,12 @@ def _read(dataset: Any, task: IndexTask) -> Any:
     if type(dataset) in (TensorDataset, torch.Tensor, list, tuple, range):
         # These draw nothing, and seeding an item costs more than reading it.
         return [dataset[index] for index in indices]
-    if getattr(dataset, "__getitems__", None):
-        randomness.reseed("item", task.key, task.step.positions[0])
-        return dataset.__getitems__(indices)
-    items = []
-    for position, index in zip(task.step.positions, indices, strict=True):
-        randomness.reseed("item", task.key, position)
-        items.append(dataset[index])
-    return items
+    with randomness.borrowed():
+        if getattr(dataset, "__getitems__", None):
+            randomness.reseed("item", task.key, task.step.positions[0])
+            return dataset.__getitems__(indices)
+        items = []
+        for position, index in zip(task.step.positions, indices, strict=True):
+            randomness.reseed("item", task.key, position)
+            items.append(dataset[index])
+        return items

@@ -40,10 +40,10 @@ class Order:
     def opening(self, epoch: int, cut: Cut) -> str:
         """Enough of an epoch's order to tell it from another, the same whichever rank asks."""
         if self.sampler is None or isinstance(self.sampler, Iterator):
-            return f"seed={self.seed}, shuffle={self.shuffle}"
+            return f"an order from seed={self.seed}" if self.shuffle or self.is_stream else "no shuffle"
         steps = self._sampled_steps(epoch, 0, cut, dealt=replace(cut, rank=0, ranks=1, drop_last=False))
         first = [index for step in islice(steps, 4) for index in step.indices()]
-        return f"seed={self.seed} and a sampler that starts with {first[:12]}"
+        return f"a sampler that starts with {first[:12]}"
 
     def length(self, cut: Cut) -> int:
         """Items in an epoch, or batches if they come ready. Raises ``TypeError`` where that is unknown."""
