@@ -14,6 +14,7 @@ from support.ranks import run_ranks
 
 import instep
 from instep.checkpoint import storage
+from instep.dist.transport import shared_transport
 from instep.errors import Mismatch, PeerLost
 
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"INSTEP_SHM": "0"}], ids=["shm", "gloo"])
@@ -211,6 +212,20 @@ def test_saving_on_one_rank_alone_is_explained(tmp_path, env):
     first, second = run_ranks(2, save_alone, env=env)
     assert "not rank 0 alone" in first and "Checkpoints.save" in second
     assert not os.listdir(tmp_path)
+
+
+@TRANSPORTS
+def test_saving_alone_is_explained_when_the_others_go_on_training(tmp_path, env):
+    def save_alone():
+        model = instep.replicate(torch.nn.Linear(1, 1))
+        shared_transport("a test").timeout_s = 0.2
+        with pytest.raises(instep.InstepError) as caught:
+            instep.Checkpoints(tmp_path).save(1, {}) if instep.is_main() else model.bias.sum().backward()
+        (tmp_path / f"error{instep.rank()}.txt").write_text(str(caught.value))
+        os._exit(0)
+
+    run_ranks(2, save_alone, env=env, may_die=[0, 1])
+    assert "not rank 0 alone" in (tmp_path / "error0.txt").read_text()
 
 
 @TRANSPORTS

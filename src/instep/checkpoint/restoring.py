@@ -37,12 +37,12 @@ def restore_from(what: str, path: Path, entries: list[Entry], state: MutableMapp
     manifest = storage.read_manifest(path)
     resized = manifest.world_size != runtime.world_size()
     named = {entry.name for entry in entries}
-    wanted = [entry for entry in entries if entry.name in manifest.entries]
-    wanted += [
+    entries = entries + [
         Entry(name, None)
         for name, stored in manifest.entries.items()
         if name not in named and stored["kind"] == "value"
     ]
+    wanted = [entry for entry in entries if entry.name in manifest.entries]
     trees: dict[str, Any] = {}
     shards: dict[str, Any] = {}
     random: dict[str, Any] = {}

@@ -13,7 +13,7 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote
@@ -110,7 +110,7 @@ def checksum(path: Path) -> dict[str, int]:
 
 
 def commit(staging: Path, manifest: Manifest) -> None:
-    content = {"format": FORMAT, **{name: getattr(manifest, name) for name in manifest.__slots__}}
+    content = {"format": FORMAT, **asdict(manifest)}
     with open(staging / MANIFEST, "x", encoding="ascii") as file:
         file.write(json.dumps({**content, "crc32": _crc32_of(content)}, indent=1) + "\n")
         file.flush()
@@ -156,7 +156,7 @@ def read_manifest(path: Path) -> Manifest:
             )
         if content.pop("crc32") != _crc32_of(content):
             raise Damaged(f"{MANIFEST} has changed")
-        return Manifest(*(content[name] for name in Manifest.__slots__))
+        return Manifest(*(content[field.name] for field in fields(Manifest)))
     except (ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{MANIFEST} can't be parsed") from error
     except OSError as error:
