@@ -37,7 +37,10 @@ def parse_arguments():
     parser.add_argument("--checkpoints", metavar="FOLDER", help="save here, and resume from here")
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
     parser.add_argument("--output", metavar="FILE", help="write the final weights here")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if min(args.epochs, args.batch_size, args.save_every) < 1:
+        parser.error("--epochs, --batch-size and --save-every must be at least 1")
+    return args
 
 
 def load_data(dtype):
@@ -86,8 +89,8 @@ def train(model, dataset, args):
             for microbatches in instep.windows(loader):
                 with instep.accumulate(model, microbatches) as window:
                     for images, labels in window:
-                        logits = model(images.to(instep.device()))
-                        loss = functional.cross_entropy(logits, labels.to(instep.device()))
+                        images, labels = images.to(instep.device()), labels.to(instep.device())
+                        loss = functional.cross_entropy(model(images), labels, label_smoothing=0.1)
                         window.backward(loss, weight=len(labels))
                 optimizer.step()
                 optimizer.zero_grad()
