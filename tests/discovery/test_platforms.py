@@ -46,6 +46,7 @@ PLACES = {
     STEP: "slurm 3 4 0 1 1 n2",
     STEP + "WORLD_SIZE=4 MASTER_ADDR=ib": "slurm 3 4 0 1 1 ib",
     STEP + "PMI_RANK=3 PMI_SIZE=4": "slurm 3 4 0 1 1 n2",
+    STEP + "PALS_RANKID=3 PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=0": "slurm 3 4 0 1 1 n2",
     STEP + "SLURM_DISTRIBUTION=arbitrary": "slurm 3 4 0 1 1 None",
     BATCH: "single 0 1 0 1 0 None",
     BATCH + "SLURM_STEP_ID=4294967290": "single 0 1 0 1 0 None",

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from support.cluster import wait_until
+from support.cluster import require, wait_until
 
 from instep.discovery import beacon, discover
 
@@ -113,6 +113,20 @@ def test_a_batch_script_with_two_steps_at_once_a_sub_step_and_no_srun(slurm, tmp
     assert sorted((one["source"], one["rank"]) for one in lines("mpi")) == [("openmpi", n) for n in range(4)]
     warning, size = (tmp_path / "alone").read_text().splitlines()
     assert "srun" in warning and size == "1"
+
+
+def test_a_job_submitted_from_a_step_or_typed_at_a_prompt_is_no_task(slurm, tmp_path):
+    seen = tmp_path / "seen"
+    seen.touch()
+    submit = "sbatch -n2 -o log --wrap 'instep env --json >> seen'"
+    slurm.run("head", ["srun", "-n2", "bash", "-c", f"[ $SLURM_PROCID = 1 ] || {submit}"])
+    assert json.loads(wait_until(seen.read_text))["source"] == "single"
+    require("script")
+    terminal = slurm.popen("head", ["script", "-qc", "srun -n2 --pty sh", "/dev/null"], stdin=-1)
+    wait_until(lambda: any(command.endswith("sh") for command in slurm.survivors("node1")))
+    terminal.stdin.write("instep env --json > seen; exit\n")
+    terminal.stdin.flush()
+    assert "Put `srun` or `instep run` in front" in terminal.stdout.read()
 
 
 def test_srun_with_pmi2_on_ipv6_only_hosts(ipv6_cluster):

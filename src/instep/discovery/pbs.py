@@ -1,12 +1,14 @@
 """PBS: the tasks of PALS' ``mpiexec``, and the hosts of a job that uses another."""
 
+from instep.discovery import slurm
 from instep.discovery.topology import Env, Found, Topology, listed_hosts, number, text, with_hosts
 from instep.errors import UsageError
 
 
 def detect(env: Env) -> Topology | None:
     rank = number(env, "PALS_RANKID")
-    if rank is None:
+    # Slurm's plug-in for Cray networks imitates PALS, and Slurm's own variables tell more.
+    if rank is None or ((step := slurm.detect(env)) and step.rank == rank.value):
         return None
     local_size = number(env, "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE", least=1)
     size = number(env, "PMI_SIZE", "WORLD_SIZE", least=1)

@@ -139,19 +139,30 @@ def _step(env: Env) -> Found | None:
     step = text(env, "SLURM_STEP_ID", "SLURM_STEPID")
     if not (step and re.fullmatch("[0-9]{1,10}", step.value) and int(step.value) < _FIRST_SPECIAL_STEP):
         return None
-    return None if _task_is_a_prompt(env) else step
+    return None if _task_is_a_prompt(env) or _task_is_a_batch_script(env) else step
 
 
 def _task_is_a_prompt(env: Env) -> bool:
     """Under ``srun --pty bash`` the other tasks have ended, and only this one runs what is typed."""
     if "SLURM_PTY_PORT" not in env:
         return False
-    try:
-        with open(f"/proc/{int(env.get('SLURM_TASK_PID', ''))}/cmdline", errors="replace") as file:
-            program, *arguments = file.read().rstrip("\0").split("\0")
-    except (OSError, ValueError):
-        program, arguments = env.get("SLURM_JOB_NAME", ""), []
+    words = _about(env.get("SLURM_TASK_PID", ""), "cmdline") or env.get("SLURM_JOB_NAME", "")
+    program, *arguments = words.rstrip("\0").split("\0")
     return os.path.basename(program).lstrip("-") in _SHELLS and all(a.startswith("-") for a in arguments)
+
+
+def _task_is_a_batch_script(env: Env) -> bool:
+    """A job submitted from inside a step inherits that step's variables, so ask who started the task."""
+    parent = re.search(r"^PPid:\s*(\d+)", _about(env.get("SLURM_TASK_PID", ""), "status"), re.MULTILINE)
+    return bool(parent and re.match(r"slurmstepd: \[\d+\.batch", _about(parent[1], "cmdline")))
+
+
+def _about(pid: str, topic: str) -> str:
+    try:
+        with open(f"/proc/{int(pid)}/{topic}", errors="replace") as file:
+            return file.read()
+    except (OSError, ValueError):
+        return ""
 
 
 def _hosts(env: Env, *names: str) -> Found | None:
