@@ -3,6 +3,7 @@ import os
 import pytest
 from support import cluster as clusters
 from support import processes
+from support.jobs import Jobs
 
 
 def pytest_configure():
@@ -46,3 +47,8 @@ def slurm(cluster):
     """`cluster` with Slurm: node1 and node2, 4 CPUs each, and the controller on head."""
     cluster.start_slurm()
     return cluster
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    return Jobs(tmp_path)

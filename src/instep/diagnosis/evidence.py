@@ -60,6 +60,8 @@ class Error:
     cause: Cause = "own"
     exit_code: int | None = None
     """Set where the error is a SystemExit."""
+    buried: bool = False
+    """The rank was handling this error when a collective failed, so it may have been a harmless one."""
 
 
 @dataclass(frozen=True)

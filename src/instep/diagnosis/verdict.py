@@ -63,7 +63,8 @@ def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
     failed = sorted(filter(has_failed, states), key=lambda state: place.get(state.rank, len(place)))
     standstill = find_standstill(states)
     if own := [state for state in failed if cause(state) == "own"]:
-        return _with_waiting(blame(own[0]), standstill)
+        first = min(own, key=lambda state: state.error is not None and state.error.buried)
+        return _with_waiting(blame(first), standstill)
 
     causes = {cause(state) for state in failed}
     # A culprit that is still in a `finally` block has closed its connections, but has not failed yet.

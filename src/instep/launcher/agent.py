@@ -129,7 +129,11 @@ class Agent:
         await self._node.template.follow(self._node.take_from_keeper, self._show)
         self._keeper_gone.set()
         self._node.changes.notify()
-        why = "was killed" if self._node.warm else "died while it imported packages. Try --start-method spawn"
+        why = (
+            "was killed"
+            if self._node.warm
+            else "could not start. Its interpreter needs instep; if an import crashed it, try --start-method spawn"
+        )
         self.give_up(f"the ranks' parent process {why}", ours=True)
 
     async def _show(self, rank: int, stream: int, piece: int, data: bytes) -> None:

@@ -91,16 +91,17 @@ class Console:
         self._impatient_after_s: float | None = None
         self.tagged = True
         self.debugged_rank: int | None = None
-        """This rank's output is shown as it is, prompts included."""
+        """This rank's unfinished line is a prompt, and is shown even where there is no terminal."""
 
     def show(self, rank: int, stream: int, piece: int, data: bytes) -> None:
-        if rank == self.debugged_rank and stream == STDOUT and piece != Piece.SNAPSHOT:
+        debugged = rank == self.debugged_rank and stream == STDOUT
+        if debugged and self._prompt and piece == Piece.LINES:
             # The prompt is on the screen, and the terminal has echoed the user's newline.
-            fresh = data.removeprefix(self._prompt)
-            self._prompt = data if piece == Piece.LIVE else b""
-            self._live.pop((rank, stream), None)
+            data, self._prompt = data.removeprefix(self._prompt), b""
+        if debugged and piece == Piece.LIVE:
             self._erase()
-            self._writers[stream].write(fresh)
+            self._writers[stream].write(data.removeprefix(self._prompt))
+            self._prompt = data
         elif piece == Piece.LIVE:
             if self._is_terminal[stream] and self._live.get((rank, stream), b"") != data:
                 self._live[rank, stream] = data

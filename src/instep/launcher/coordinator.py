@@ -171,7 +171,7 @@ class Coordinator:
         address, port = self.master
         if len(members) >= self.roster.quorum.least and port is None:
             reserved = await members[0].ask("reserve", None)
-            port = reserved and reserved["port"]
+            port = reserved["port"] if reserved else None
         if not port or self._stop or any(member.lost for member in members):
             return None
         number = self._attempt.number + 1 if self._attempt else 0
@@ -183,6 +183,10 @@ class Coordinator:
             store = f"{seats[-1].master_addr} port {port}"
             self.note(
                 f"starting {wording.ranks(range(seats[0].world_size))} on {nodes}; rank 0 is at {store}"
+            )
+        if self._settings.show_ranks and min(self._settings.show_ranks) >= seats[0].world_size and not number:
+            self.note(
+                f"--show-ranks names none of the job's {seats[0].world_size} ranks, so no output is shown."
             )
         if self._settings.verbose and not number:
             self.note(f"run {self._run}, logs in {self.folder.path}")

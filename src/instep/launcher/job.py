@@ -138,7 +138,8 @@ class Job:
         finding = asyncio.create_task(
             dialing.find(joined, secret, settings.join_timeout_s, self._console.note)
         )
-        await asyncio.wait([finding, self._early], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [finding, self._early]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not finding.done():
             finding.cancel()
             number = self._early.result()

@@ -154,8 +154,9 @@ class Keeper:
     def _leave_to_keeper(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for held in (*self._wakeups, self._control, self._screen, *self._captures.values()):
-            held.close()
+        held: list[socket.socket | Backlog | Capture] = [*self._wakeups, self._control, self._screen]
+        for resource in (*held, *self._captures.values()):
+            resource.close()
 
     def _warn(self, text: str) -> None:
         self.send("note", text=text)

@@ -27,7 +27,8 @@ class Peer:
         if self._closed:
             return None
         number = next(self._numbers)
-        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Json | None] = asyncio.Future()
+        self._questions[number] = answer
         self.send(kind, id=number, **fields)
         try:
             return await asyncio.wait_for(answer, within_s)

@@ -20,10 +20,14 @@ def handle(take: Callable[[int], None], suspend: Callable[[bool], None]) -> None
         os.kill(os.getpid(), signal.SIGSTOP)
         suspend(False)
 
+    def resume(stopping: asyncio.TimerHandle) -> None:
+        stopping.cancel()
+        suspend(False)
+
     def begin_suspending() -> None:
         suspend(True)
         # A SIGCONT that overtakes us, as after a quick `fg`, must not leave us stopped.
         stopping = loop.call_later(_SUSPEND_AFTER_S, stop_ourselves)  # time for the order to go out
-        loop.add_signal_handler(signal.SIGCONT, lambda: (stopping.cancel(), suspend(False)))
+        loop.add_signal_handler(signal.SIGCONT, resume, stopping)
 
     loop.add_signal_handler(signal.SIGTSTP, begin_suspending)

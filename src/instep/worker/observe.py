@@ -129,11 +129,14 @@ def _unrecorded_wait(frames: Frames) -> tuple[str, list[int]] | None:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """The error and those that led to it, first raised first. instep's own errors explain what they wrap."""
+    """The error and those that led to it, first raised first. instep's own errors stand for what they wrap."""
     chain = [error]
-    while len(chain) < 20 and type(chain[0]).__module__ != "instep.errors":
+    while len(chain) < 20:
         link = chain[0]
-        earlier = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+        if type(link).__module__ == "instep.errors" and link.__suppress_context__:
+            earlier = link.__context__ and link.__context__.__context__
+        else:
+            earlier = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
         if earlier is None:
             break
         chain.insert(0, earlier)
@@ -145,18 +148,21 @@ def _message(error: BaseException) -> str:
     return "".join(lines[-1:] if isinstance(error, SyntaxError) else lines).strip()
 
 
+def _abridged(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n...\n{text[-most // 2 :]}"
+
+
 def _describe(error: BaseException) -> Json:
     chain = _chain(error)
     cause = cause_of([_message(link) for link in chain])
     # An error of the rank's own may be buried under one from a clean-up that found the group broken.
     shown = [link for link in chain if cause_of([_message(link)]) == cause][-1]
-    text = "".join(traceback.format_exception(shown if cause == "own" else error))
-    if len(text) > _MOST_TRACEBACK_CHARACTERS:
-        half = _MOST_TRACEBACK_CHARACTERS // 2
-        text = f"{text[:half]}\n...\n{text[-half:]}"
+    parts = traceback.format_exception(shown if cause == "own" else error, limit=-_MOST_FRAMES)
+    text = "".join(_abridged(part, _MOST_TRACEBACK_CHARACTERS // 3) for part in parts)
     return {
         "summary": summarise(_message(shown)),
-        "traceback": text,
+        "traceback": _abridged(text, _MOST_TRACEBACK_CHARACTERS),
+        "buried": shown is not error,
         "cause": cause,
-        "exit_code": exit_code_of(error) if isinstance(error, SystemExit) else None,
+        "exit_code": exit_code_of(shown) if isinstance(shown, SystemExit) else None,
     }

@@ -27,7 +27,10 @@ _NATIVE_TORCH = (
 )
 # Knowing these in advance saves importing the compiler only to find that it has to go.
 _COMPILER = ("TORCH_COMPILE", "TORCHDYNAMO", "TORCH_DYNAMO", "TORCHINDUCTOR")
-_INSTEP_PARTS = ("dist.collectives", "dist.stopping", "ddp.replica", "data.loader", "checkpoint.folder")
+_INSTEP_PARTS = (
+    *("dist.collectives", "dist.metrics", "dist.stopping", "dist.turns", "ddp.accumulation", "ddp.replica"),
+    *("data.loader", "data.windows", "checkpoint.folder"),
+)
 
 
 @dataclass
@@ -53,7 +56,8 @@ def with_companions(steps: list[Step]) -> list[Step]:
     extra = ["torch._dynamo"] if "torch" in named else []
     if "instep" in named:
         extra += [f"instep.{part}" for part in _INSTEP_PARTS]
-    return [*steps, *map(Import, extra)]
+    lazy = [Import("numpy.random", (), "instep")] if "instep" in named else []  # the loader seeds it
+    return [*steps, *lazy, *map(Import, extra)]
 
 
 def preload(steps: list[Step], script_folder: str | None, stop_at: tuple[int, str] | None) -> Preloaded:
