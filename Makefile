@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint bench soak chaos
+.PHONY: demo test lint bench soak kill-saves chaos
 
 demo: $(VENV)/.demo
 	$(BIN)/instep run -n 2 examples/digits.py
@@ -22,6 +22,9 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python tools/soak.py
+
+kill-saves: $(VENV)/.dev
+	$(BIN)/python tools/kill_saves.py
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tools/chaos.py
