@@ -145,7 +145,7 @@ def test_gradients_without_a_weight_drop_the_window_on_every_rank(env, sync):
             with contextlib.suppress(ValueError):
                 window.backward(model[2:](Fails.apply(model[:2](x))).sum())
 
-        for misuse in (second_pass_fails, lambda window: model(x).sum().backward()):
+        for misuse in (second_pass_fails, lambda window: model(torch.ones(6)).sum().backward()):
             with (
                 pytest.raises(instep.InstepError, match="on rank 1 without a weight"),
                 instep.accumulate(model, [x, x], sync=sync) as window,

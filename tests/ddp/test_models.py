@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 
 import pytest
@@ -264,11 +265,20 @@ def compiled_before_and_after(s):
 @case()
 def a_whole_step_compiled(s):
     model = s.replicate(mlp())
-    optimizer = sgd(model)
+    make = torch.optim.SGD if s.is_oracle else functools.partial(instep.shard_optimizer, torch.optim.SGD)
+    optimizer = make(model.parameters(), lr=0.1)
     traced = []
 
     @torch.compile(backend=lambda graph, inputs: traced.append(graph.code) or graph)
     def train(x):
+        if s.is_oracle:
+            loss_of(model(x)).backward()
+        else:
+            with instep.accumulate(model, [x]) as window:
+                for part in window:
+                    window.backward(loss_of(model(part)))
+        with s.no_sync(model):
+            loss_of(model(x)).backward()
         loss_of(model(x)).backward()
         optimizer.step()
         optimizer.zero_grad()

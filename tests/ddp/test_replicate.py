@@ -104,14 +104,16 @@ def test_buffers_follow_the_first_rank_and_forward_needs_no_other(env):
         assert model.constant.tolist() == [[0, 7]] * 3
         alone = copy.deepcopy(model)
         for step in range(3):
+            if rank == 1:
+                with torch.inference_mode():
+                    model.eval()(X)
+                    model.constant = model.constant[:1].add(1).expand(3, 2)
+                model.train()
             model.cache = torch.full((1 + rank * step,), rank)
             losses = [model(rows_of(rank, step)).square().mean() for _ in range(2)]
             for loss in losses:
                 loss.backward()
                 alone(rows_of(0, step))
-            if rank == 1:
-                model.eval()(X)
-                model.train()
         assert model.cache.tolist() == [rank] * (1 + 2 * rank)
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
 

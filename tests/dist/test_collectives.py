@@ -2,6 +2,8 @@ import functools
 import os
 import random
 import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -201,6 +203,49 @@ def test_an_absent_peer_is_a_timeout(env):
             with pytest.raises(errors.CollectiveTimeout, match="barrier"):
                 transport.barrier()
         instep.barrier()
+
+    run_ranks(2, check, env=env)
+
+
+def test_a_waiting_rank_sleeps_runs_handlers_and_lets_threads_run(env):
+    def check():
+        store = dist.group.WORLD.get_group_store()
+        instep.barrier()
+        if instep.rank() == 1:
+            store.wait(["handled"])
+            return instep.barrier()
+        signal.signal(signal.SIGUSR1, lambda *_: store.set("handled", ""))
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        before = time.thread_time()
+        instep.barrier()
+        return time.thread_time() - before
+
+    assert run_ranks(2, check, env=env)[0] < 0.1
+
+
+def test_channels_open_again_on_a_group_that_outlives_a_shutdown(env):
+    def check():
+        dist.init_process_group("gloo")
+        for _ in range(3):
+            assert open_transport("again").all_gather_object(instep.rank()) == [0, 1]
+            instep.shutdown()
+
+    run_ranks(2, check, env=env, init=False)
+
+
+def test_opening_different_channels_is_a_mismatch(env):
+    def check():
+        with pytest.raises(errors.Mismatch, match=r"barrier\(opening.*replicate\(opening"):
+            instep.replicate(torch.nn.ReLU()) if instep.rank() else instep.barrier()
+
+    run_ranks(2, check, env=env)
+
+
+def test_a_compiled_function_may_call_collectives(env):
+    def check():
+        mean = torch.compile(lambda t: instep.all_reduce(t * 2) / 4, backend="aot_eager")
+        for count in (2, 3, 3):
+            assert mean(torch.full((count,), instep.rank() + 1.0)).tolist() == [1.5] * count
 
     run_ranks(2, check, env=env)
 

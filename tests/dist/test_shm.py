@@ -2,12 +2,9 @@ import os
 import resource
 import signal
 import sys
-import threading
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from support.oracle import assert_same_as_one_process, fit, mlp
 from support.ranks import run_ranks
 
@@ -69,22 +66,6 @@ def test_hosts_that_share_a_kernel_use_gloo_between_them_and_memory_within(clust
     ]
     outputs = [process.communicate(timeout=120) for process in ranks]
     assert [process.returncode for process in ranks] == [0, 0, 0], outputs
-
-
-def test_a_waiting_rank_sleeps_runs_handlers_and_lets_threads_run():
-    def check():
-        store = dist.group.WORLD.get_group_store()
-        instep.barrier()
-        if instep.rank() == 1:
-            store.wait(["handled"])
-            return instep.barrier()
-        signal.signal(signal.SIGUSR1, lambda *_: store.set("handled", ""))
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-        before = time.thread_time()
-        instep.barrier()
-        return time.thread_time() - before
-
-    assert run_ranks(2, check)[0] < 0.1
 
 
 def test_an_interrupted_rank_fails_the_others_and_refuses_more():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from instep.ddp import ballot, internals, registry
-from instep.dist import runtime
+from instep.dist import eager, runtime
 from instep.errors import InstepError
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ class Scaler(Protocol):
     def scale(self, outputs: Tensor, /) -> Any: ...
 
 
+@eager.never_inlined
 def accumulate(
     models: torch.nn.Module | Iterable[torch.nn.Module],
     microbatches: Iterable[T],
@@ -89,6 +90,7 @@ class Window(Generic[T]):
             self._left = len(self._microbatches) - number
             yield microbatch
 
+    @eager.never_inlined
     def __enter__(self) -> Self:
         if self._was_opened or any(reducer.in_window for reducer in self._reducers):
             raise InstepError(
@@ -110,6 +112,7 @@ class Window(Generic[T]):
         self._fingerprint = self._take_fingerprint()
         return self
 
+    @eager.never_inlined
     def backward(self, loss: Tensor, weight: float | Tensor = 1, *, retain_graph: bool | None = None) -> None:
         """Add the gradient of ``loss``, a mean over ``weight`` items. With weight 0 the loss is ignored."""
         self._require_open()
@@ -137,6 +140,7 @@ class Window(Generic[T]):
             self._round(ballot.MORE)
         self._fingerprint = self._take_fingerprint()
 
+    @eager.never_inlined
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:

@@ -1,10 +1,12 @@
 """Finds the end of the outermost backward pass."""
 
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Protocol
 
 from instep.ddp import internals
+from instep.dist import eager
 
 
 class Listener(Protocol):
@@ -16,10 +18,14 @@ class Listener(Protocol):
 class _Pass:
     """Only autograd holds one, so that of a pass which fails disappears with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: int) -> None:
+        self.key = key
         self.listeners: set[Listener] = set()
 
-    @internals.never_compiled
+    def __del__(self) -> None:
+        _passes.pop(self.key, None)
+
+    @eager.never_compiled
     def end(self) -> None:
         node = internals.running_node()
         if node is None:
@@ -28,7 +34,7 @@ class _Pass:
                 listener.backward_ended()
             return
 
-        @internals.never_compiled
+        @eager.never_compiled
         def back_in_outer_pass(*_: object) -> None:
             handle.remove()
             notify_at_end(self.listeners)
@@ -36,13 +42,17 @@ class _Pass:
         handle = node.register_hook(back_in_outer_pass)
 
 
-_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_passes: dict[int, weakref.ref[_Pass]] = {}
+_lock = threading.Lock()  # backward runs on a thread for each GPU
 
 
 def notify_at_end(listeners: Iterable[Listener]) -> None:
     """Call during backward. Each listener hears once, however many passes re-entrant checkpointing nests."""
-    fresh = _Pass()
-    current = _passes.setdefault(internals.backward_id(), fresh)
-    current.listeners.update(listeners)
-    if current is fresh:
-        internals.after_backward(current.end)
+    key = internals.backward_id()
+    with _lock:
+        current = _passes[key]() if key in _passes else None
+        if current is None:
+            current = _Pass(key)
+            _passes[key] = weakref.ref(current)
+            internals.after_backward(current.end)
+        current.listeners.update(listeners)

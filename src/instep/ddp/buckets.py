@@ -66,13 +66,15 @@ class Buckets(ABC):
             # model.to() and `p.grad.data = ...` point the view object itself at other memory.
             if view.data_ptr() != self._addresses[index]:
                 view = self.views[index] = self._make_view(index)
-            if gradient is None or gradient.shape != view.shape:
+            if gradient is view:
+                aliased = True
+            elif gradient is None or gradient.shape != view.shape:
                 view.zero_()
             elif gradient.is_sparse:
                 view.copy_(gradient.to_dense())
-            elif gradient is view or gradient.untyped_storage() is view.untyped_storage():
+            elif gradient.data_ptr() == self._addresses[index]:
                 aliased = True
-                if gradient is not view:
+                if gradient.stride() != view.stride():
                     view.copy_(gradient.clone())
             else:
                 targets.append(view)

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from instep.ddp import internals, registry
+from instep.ddp import registry
 from instep.ddp.reducer import Reducer
+from instep.dist import eager
 from instep.errors import InstepError
 
 exempt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -43,8 +44,8 @@ _surveys: weakref.WeakKeyDictionary[Optimizer, _Survey] = weakref.WeakKeyDiction
 
 @functools.cache
 def install() -> None:
-    register_optimizer_step_pre_hook(internals.never_inlined(_before_step))
-    register_optimizer_step_post_hook(internals.never_inlined(_after_step))
+    register_optimizer_step_pre_hook(eager.never_inlined(_before_step))
+    register_optimizer_step_post_hook(eager.never_inlined(_after_step))
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -129,14 +130,13 @@ def _check_share(share: _Share) -> None:
             "optimizer.step() would use gradients that were not averaged over the ranks: the last backward pass "
             "ran under no_sync, or ended in an exception. Run a synchronised one first, or call zero_grad()."
         )
-    if reducer.rounds == share.rounds_at_last_step:
-        by_hand = (p for p in share.params if p.grad is not None and not reducer.holds(p.grad))
-        if any(map(_counts, by_hand)):
-            raise InstepError(
-                "optimizer.step() would use gradients that were not averaged over the ranks: they did not come "
-                "from backward(). Pass them on with torch.autograd.backward(params, grads) instead of setting "
-                ".grad, or don't replicate the model and average them yourself."
-            )
+    no_new_round = reducer.rounds == share.rounds_at_last_step
+    if no_new_round and any(map(_counts, reducer.set_by_hand(share.params))):
+        raise InstepError(
+            "optimizer.step() would use gradients that were not averaged over the ranks: they did not come "
+            "from backward(). Pass them on with torch.autograd.backward(params, grads) instead of setting "
+            ".grad, or don't replicate the model and average them yourself."
+        )
     share.rounds_at_last_step = reducer.rounds
 
 

@@ -8,7 +8,10 @@ from instep.dist.members import Group
 from instep.dist.transport import shared_transport
 
 
-def shm_hook(state: Group, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def shm_hook(
+    state: Group,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]
+) -> torch.futures.Future[torch.Tensor]:
     """Use as ``ddp.register_comm_hook(None, instep.shm_hook)``, with DDP's process group for None if it has one.
 
     Between hosts and on GPUs it does what DDP does by default.

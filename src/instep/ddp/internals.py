@@ -1,13 +1,10 @@
 """The private parts of torch that the engine needs, each behind a public way where there is one."""
 
-import contextlib
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 backward_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", itertools.count().__next__)
 """Differs between backward passes, nested ones included. The fallback makes every hook look like a new pass."""
@@ -44,22 +41,3 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
-
-
-def never_compiled(function: F) -> F:
-    """Keep torch.compile out of a hook and of all it calls, when a compiled function runs backward.
-
-    The public decorator would import the compiler, and costs a microsecond a call.
-    """
-    with contextlib.suppress(AttributeError, TypeError):
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        return function
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
-
-
-def never_inlined(function: F) -> F:
-    """Like ``never_compiled``, for a function that compiled code calls itself."""
-    lazily = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-    return lazily(function)  # type: ignore[no-any-return]

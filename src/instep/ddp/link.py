@@ -1,6 +1,6 @@
 """The path that one model's, or one optimizer's, tensors take to the other ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,31 +45,45 @@ class Link:
         work: Pending = self._group_for(flat.device).allreduce([real])
         return work
 
-    def wait(self, work: Pending) -> None:
+    def wait(self, work: Pending, device: torch.device) -> None:
         """On a GPU this only makes the current stream wait."""
         try:
-            work.wait()
+            if device.type != "cpu":
+                work.wait()
+            elif not self.control.in_shared_memory:
+                backends.wait_for_gloo(work)
         except RuntimeError as error:
             explained = backends.explain(error, f"a collective of {self.name}", self.control.timeout_s)
             raise explained from (None if explained is error else error)
 
     @torch.no_grad()
-    def broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
-        """Overwrite the tensors with those of the member at index ``source``."""
-        for bundle in _bundles(tensors):
-            flats = [layout.packed(tensor) for tensor in bundle]
-            flat = flats[0] if len(bundle) == 1 else torch.cat(flats)
-            if self.in_shared_memory(flat.device):
-                self.control.broadcast(flat, self.control.ranks[source])
-            else:
+    def spread(self, owned: Sequence[Iterable[Tensor]]) -> None:
+        """Overwrite the tensors in ``owned[i]`` with those of the member at index ``i``, on all others."""
+        runs: list[list[Tensor]] = [[] for _ in self.control.ranks]
+        arriving = []
+        for source, tensors in enumerate(owned):
+            for bundle in _bundles(tensors):
+                if source == self.control.index:
+                    flat = layout.packed(
+                        bundle[0] if len(bundle) == 1 else torch.cat([t.flatten() for t in bundle])
+                    )
+                else:
+                    flat = _room_for(bundle)
+                if self.in_shared_memory(flat.device):
+                    runs[source].append(layout.as_bytes(flat))
+                    arriving += [(flat, bundle)] * (source != self.control.index)
+                    continue
                 options = dist.BroadcastOptions()
                 options.rootRank = source
-                self.wait(self._group_for(flat.device).broadcast([layout.as_bytes(flat)], options))
-            if source != self.control.index and flat.data_ptr() != bundle[0].data_ptr():
-                parts = flat.split_with_sizes([tensor.numel() for tensor in bundle])
-                internals.copy_all(
-                    bundle, [part.view(t.shape) for part, t in zip(parts, bundle, strict=True)]
+                self.wait(
+                    self._group_for(flat.device).broadcast([layout.as_bytes(flat)], options), flat.device
                 )
+                if source != self.control.index:
+                    _unpack(flat, bundle)
+        if any(runs):
+            self.control.fill(f"broadcast for {self.name}", runs)
+            for flat, bundle in arriving:
+                _unpack(flat, bundle)
 
     def close(self) -> None:
         for device, group in self._groups.items():
@@ -88,6 +102,20 @@ class Link:
             name = f"{self.name}, {backend} {len(self._groups)}"
             self._groups[device] = backends.private_group(name, members, backend)
         return self._groups[device]
+
+
+def _room_for(bundle: list[Tensor]) -> Tensor:
+    if len(bundle) == 1 and bundle[0].is_contiguous():
+        return layout.packed(bundle[0])
+    return bundle[0].new_empty(sum(tensor.numel() for tensor in bundle))
+
+
+def _unpack(flat: Tensor, bundle: list[Tensor]) -> None:
+    if flat.data_ptr() != bundle[0].data_ptr():
+        parts = flat.split_with_sizes([tensor.numel() for tensor in bundle])
+        internals.copy_all(
+            bundle, [part if t.dim() == 1 else part.view_as(t) for part, t in zip(parts, bundle, strict=True)]
+        )
 
 
 def _bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

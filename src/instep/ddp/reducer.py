@@ -16,6 +16,7 @@ from instep.ddp.link import Link
 from instep.ddp.roster import DENSE, SPARSE, UNUSED, Roster
 from instep.ddp.sparse import reduce_sparse
 from instep.ddp.wire_buckets import WireBuckets
+from instep.dist import eager
 from instep.errors import Mismatch
 
 _LAYOUTS_KEPT = 2
@@ -73,12 +74,14 @@ class Reducer:
         self._states = b""
         self._settled = False
 
-    def holds(self, gradient: Tensor) -> bool:
-        """Whether the tensor is one that a reduction may have left in a ``p.grad``."""
-        views = self._buckets.views.values() if self._buckets else ()
-        return self.rounds > 0 and (gradient.is_sparse or any(gradient is view for view in views))
+    def set_by_hand(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """The parameters whose dense gradient is not one that a reduction left."""
+        ours = set(map(id, self._buckets.views.values())) if self._buckets else set()
+        return [p for p in params if p.grad is not None and not p.grad.is_sparse and id(p.grad) not in ours]
 
     def backward_ended(self) -> None:
+        if not self._arrivals:
+            return
         self._last_arrivals, self._arrivals = self._arrivals, []
         if self._buckets is not None:
             self._buckets.learn(self._last_arrivals)
@@ -102,7 +105,7 @@ class Reducer:
         param.requires_grad_(trainable)
         return handle  # type: ignore[no-any-return]
 
-    @internals.never_compiled
+    @eager.never_compiled
     def _arrived(self, index: int, param: Tensor) -> None:
         if internals.backward_id() != self._backward_id:
             self._backward_began()
@@ -116,9 +119,8 @@ class Reducer:
         backward.notify_at_end([self])
         share = 1.0 if self._syncs() else self.window_share
         # A layout that has just changed may well change back, so nothing is sent ahead in it.
-        self._react = self._buckets and self._buckets.reaction(
-            share if self._settled else None, self._guess()
-        )
+        if self._buckets is not None:
+            self._react = self._buckets.reaction(share if self._settled else None, self._guess())
 
     def _syncs(self) -> bool:
         model = self.model()
@@ -164,12 +166,12 @@ class Reducer:
                     param.grad = reduce_sparse(control, param, name, share / tally.mixture.total)
         self.buffers.follow(tally.same_buffers)
         self.unreduced = False
-        self.rounds += 1
         return tally
 
     def _vote(self, mine: ballot.Ballot, earlier_weight: float) -> ballot.Tally:
         self._steps += self.stepped
         self.stepped = False
+        self.rounds += 1
         op = "accumulate" if self.in_window else "backward"
         try:
             operand = f"{self.link.name}, after {self._steps} optimizer steps"
@@ -206,9 +208,8 @@ class Reducer:
 
     def _build(self, members: Sequence[int]) -> Buckets:
         link, forms, options = self.link, self.roster.forms, self._options
-        if options.comm_dtype is None and all(
-            link.in_shared_memory(forms[index].device) for index in members
-        ):
+        on_cpu = all(forms[index].device.type == "cpu" for index in members)
+        if on_cpu and link.control.in_shared_memory and options.comm_dtype is None:
             from instep.ddp.shared_buckets import shared_buckets  # Linux only
 
             if shared := shared_buckets(link.control, self.roster, members):

@@ -6,7 +6,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from instep.ddp import internals
 from instep.ddp.reducer import Reducer
-from instep.dist import runtime
+from instep.dist import eager, runtime
 from instep.errors import InstepError
 
 generation = 0
@@ -49,6 +49,7 @@ def replaced_parameters() -> dict[int, str]:
     return {id(param): name for name, param in named if param not in _owners}
 
 
+@eager.never_inlined
 def reducers_of(params: list[Tensor], what: str) -> list[Reducer]:
     """The reducers of these parameters, in the order that all ranks share."""
     if runtime.world_size() == 1:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from instep.ddp import guard, internals, registry, sameness
+from instep.ddp import allocator, guard, internals, registry, sameness
 from instep.ddp.layout import form_of
 from instep.ddp.link import Link
 from instep.ddp.reducer import Options, Reducer
@@ -44,10 +44,12 @@ def replicate(
     lines += sameness.describe("buffer", ((name, form_of(buffer)) for name, buffer in buffers))
     lines.append(f"bucket_mb={bucket_mb and float(bucket_mb)}, {comm_dtype=}")
     sameness.require_same(link.control, lines, "instep.replicate", "Build the same model on every rank.")
-    link.broadcast([sameness.writable(tensor) for _, tensor in params + buffers], 0)
+    link.spread([[sameness.writable(tensor) for _, tensor in params + buffers]])
     differentiable = [(name, p) for name, p in params if p.is_floating_point() or p.is_complex()]
     registry.add(inner, Reducer(link, inner, differentiable, options))
     guard.install()
+    if any(param.is_cpu for _, param in params):
+        allocator.keep_freed_memory()
     return model
 
 

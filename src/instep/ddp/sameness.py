@@ -85,7 +85,9 @@ class BufferSync:
                 k: buffers[k] for k, kind in everyone[0].items() if all(e.get(k) == kind for e in everyone)
             }
         if buffers:
-            self._link.broadcast(map(writable, buffers.values()), 0)
+            # A buffer that was replaced during evaluation can only be written in the mode that made it.
+            with torch.inference_mode(any(buffer.is_inference() for buffer in buffers.values())):
+                self._link.spread([map(writable, buffers.values())])
 
 
 def writable(tensor: Tensor) -> Tensor:

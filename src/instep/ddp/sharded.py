@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
-from instep.ddp import guard, internals, partition, sameness, sharded_state
+from instep.ddp import guard, partition, sameness, sharded_state
 from instep.ddp.layout import form_of
 from instep.ddp.link import Link
 from instep.ddp.partition import Piece
 from instep.ddp.sharded_state import is_whole, laid_out_like, run_of
-from instep.dist import runtime
+from instep.dist import eager, runtime
 from instep.dist.members import Group, members_of
 from instep.errors import InstepError
 
@@ -40,7 +40,7 @@ def shard_optimizer(
         )
     if len(members_of(group, "instep.shard_optimizer").ranks) == 1:
         return optimizer_class(params, **options)
-    if isinstance(optimizer_class, type) and issubclass(optimizer_class, optim.LBFGS):
+    if optim.LBFGS in getattr(optimizer_class, "__mro__", ()):
         warnings.warn(
             "L-BFGS couples all parameters, so every rank keeps the whole of its state.", stacklevel=2
         )
@@ -82,7 +82,7 @@ class ShardedOptimizer(optim.Optimizer):
         if self._built:
             self._inner.add_param_group(self._share_out(self.param_groups[-1]))
 
-    @internals.never_inlined
+    @eager.never_inlined
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -100,8 +100,7 @@ class ShardedOptimizer(optim.Optimizer):
         _copy_options(self._inner, self)
         for part in cut:
             part.grad = None
-        for owner, pieces in enumerate(self._pieces):
-            self._link.broadcast((self._part(piece) for piece in pieces if stepping[piece.param]), owner)
+        self._link.spread([[self._part(p) for p in pieces if stepping[p.param]] for pieces in self._pieces])
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -46,8 +46,8 @@ def gather(link: Link, params: Sequence[Tensor], mine: Mapping[Piece, State]) ->
     """A collective. The state of each parameter that has any, as copies on the CPU."""
     outline = {piece: {key: _outline(value) for key, value in state.items()} for piece, state in mine.items()}
     whole: dict[int, State] = {}
+    targets: list[list[Tensor]] = [[] for _ in link.control.ranks]
     for owner, theirs in enumerate(link.control.all_gather_object(outline, "optimizer.state_dict")):
-        targets = []
         for piece, state in theirs.items():
             entry = whole.setdefault(piece.param, {})
             for key, value in state.items():
@@ -56,8 +56,8 @@ def gather(link: Link, params: Sequence[Tensor], mine: Mapping[Piece, State]) ->
                 elif (target := _room_for(entry, key, value.form, piece, params[piece.param])) is not None:
                     if owner == link.control.index:
                         target.copy_(mine[piece][key].detach())
-                    targets.append(target)
-        link.broadcast(targets, owner)
+                    targets[owner].append(target)
+    link.spread(targets)
     return dict(sorted(whole.items()))
 
 

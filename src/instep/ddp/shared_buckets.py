@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from instep.ddp.buckets import Buckets, Mixture, Reaction
@@ -23,8 +22,10 @@ def shared_buckets(transport: Transport, roster: Roster, members: Sequence[int])
     """None, on every rank, if the memory can't be had."""
     plans = plan_buckets(roster.forms, members, math.inf)
     *starts, nbytes = itertools.accumulate((plan.length * plan.dtype.itemsize for plan in plans), initial=0)
-    segment = share(transport, nbytes)
-    return segment and SharedBuckets(transport, segment, roster, list(zip(plans, starts, strict=True)))
+    segment = share(transport, nbytes, "backward")
+    if segment is None:
+        return None
+    return SharedBuckets(transport, segment, roster, list(zip(plans, starts, strict=True)))
 
 
 class SharedBuckets(Buckets):
@@ -56,8 +57,8 @@ class SharedBuckets(Buckets):
         super().__init__(roster, self._starts)
         self._large = {index for index, view in self.views.items() if view.nbytes >= _MOVE_EARLY_BYTES}
 
-    def reaction(self, share: float | None, expected_total: float) -> Reaction:
-        return self._move_in
+    def reaction(self, share: float | None, expected_total: float) -> Reaction | None:
+        return self._move_in if self._large else None
 
     def reduce(self, mixture: Mixture, stale: int) -> None:
         self._gather(self.views)
@@ -90,7 +91,7 @@ class SharedBuckets(Buckets):
     def _sum_own_slice(self, mixture: Mixture) -> None:
         first_share = mixture.shares[0]
         ratios = [share / first_share for share in mixture.shares[1:]]
-        factor = torch.tensor(first_share / mixture.total, dtype=torch.float64, device="cpu")
+        factor = first_share / mixture.total
         for first, *others in self._chunks:
             total = first if first.itemsize > 2 else first.to(working_dtype(first.dtype))
             for other, ratio in zip(others, ratios, strict=True):

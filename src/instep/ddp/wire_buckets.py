@@ -161,7 +161,7 @@ class WireBuckets(Buckets):
         flight, bucket.flight = bucket.flight, None
         if flight is None:
             return None
-        self._link.wait(flight.work)
+        self._link.wait(flight.work, bucket.plan.device)
         return flight.payload
 
     def _is_stale(self, bucket: _Bucket, factor: float) -> bool:

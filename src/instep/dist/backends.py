@@ -4,6 +4,7 @@
 renumbers the groups that the script makes later.
 """
 
+import contextlib
 import re
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,9 @@ from instep.dist import runtime
 from instep.dist.members import Members
 from instep.errors import CollectiveTimeout, PeerLost
 
+AllgatherOptions: Any = dist.distributed_c10d.AllgatherOptions  # type: ignore[attr-defined]
+
+_SPELL = timedelta(seconds=0.2)
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _LOST = re.compile(
     r"connection (closed|reset|refused|was likely closed)|broken pipe|failed to recv", re.IGNORECASE
@@ -31,7 +35,7 @@ def private_group(name: str, members: Members, backend: str) -> dist.ProcessGrou
         )
         return made
     assert members.group is not None
-    store = dist.PrefixStore(f"instep/{name}/", members.group.get_group_store())
+    store = c10d.PrefixStore(f"instep/{name}/", members.group.get_group_store())
     size = len(members.ranks)
     if backend == "nccl":
         options = c10d.ProcessGroupNCCL.Options()
@@ -50,6 +54,14 @@ def private_group(name: str, members: Members, backend: str) -> dist.ProcessGrou
         group._register_backend(torch.device(device), kind, inner)
     group._set_group_name(name)
     return group  # type: ignore[no-any-return]
+
+
+def wait_for_gloo(work: Any) -> None:
+    """Wait in short spells, between which Python runs signal handlers. A spell's end leaves the work running."""
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):
+            work.wait(_SPELL)
+    work.wait()
 
 
 def explain(error: RuntimeError, place: str, timeout_s: float) -> RuntimeError:

@@ -1,5 +1,6 @@
 """What every CPU transport offers, and the parts that don't depend on how bytes travel."""
 
+import dataclasses
 import functools
 import hashlib
 import pickle
@@ -77,8 +78,8 @@ class Transport(ABC):
         """Check that every rank is in the same collective, and gather up to ``inline_bytes`` from each."""
 
     @abstractmethod
-    def _gather(self, op: str, parts: Sequence[Tensor]) -> None:
-        """Fill each rank's run of bytes from that rank. The sizes are agreed already."""
+    def fill(self, op: str, runs: Sequence[Sequence[Tensor]]) -> None:
+        """Fill each rank's list of byte tensors from that rank. The sizes must be agreed already."""
 
     def start_all_reduce(self, tensor: Tensor, op: str = "sum") -> Pending:
         """Like ``all_reduce``, but may return early. The tensor holds the result after ``wait()``."""
@@ -105,7 +106,7 @@ class Transport(ABC):
         else:
             parts = [mine.new_empty(shape.numel()) for shape in shapes]
             parts[self.index].copy_(mine)
-            self._gather("all_gather", [layout.as_bytes(part) for part in parts])
+            self.fill("all_gather", [[layout.as_bytes(part)] for part in parts])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def all_gather_bytes(self, payload: bytes, op: str, operand: str = "") -> list[bytes]:
@@ -118,7 +119,7 @@ class Transport(ABC):
             return starts
         rests = [torch.empty(max(length - room, 0), dtype=torch.uint8, device="cpu") for length in lengths]
         rests[self.index] = layout.from_blob(payload[room:])
-        self._gather(op, rests)
+        self.fill(op, [[rest] for rest in rests])
         return [start + layout.to_blob(rest) for start, rest in zip(starts, rests, strict=True)]
 
     def all_gather_object(self, value: T, what: str = "all_gather_object") -> list[T]:
@@ -139,6 +140,8 @@ class Transport(ABC):
     def close(self) -> None:
         """Leave the channel. It needs no other rank; one that still waits for this one gets an error."""
         self.disown()
+        # A group that is kept alive keeps its threads, which abort the process if they meet its exit.
+        self.members = dataclasses.replace(self.members, group=None)
         if self.channel in activity.channels and self.channel.finished == self.channel.entered:
             activity.channels.remove(self.channel)
 
@@ -205,5 +208,5 @@ class Alone(Transport):
     def _exchange(self, op: str, operand: str, payload: bytes) -> list[bytes]:
         return [payload]
 
-    def _gather(self, op: str, parts: Sequence[Tensor]) -> None:
+    def fill(self, op: str, runs: Sequence[Sequence[Tensor]]) -> None:
         pass

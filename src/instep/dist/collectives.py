@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep.dist import layout, reductions
+from instep.dist import eager, layout, reductions
 from instep.dist.members import Group
 from instep.dist.transport import Transport, shared_transport
 from instep.errors import InstepError
@@ -28,11 +28,13 @@ _ON_DEVICE = {
 }
 
 
+@eager.never_inlined
 def barrier(*, group: Group = None) -> None:
     """Wait until every rank has come here. Work queued on a GPU is not waited for."""
     shared_transport("instep.barrier", group).barrier()
 
 
+@eager.never_inlined
 def all_reduce(
     t: Tensor, op: "str | dist.ReduceOp | dist.ReduceOp.RedOpType" = "sum", *, group: Group = None
 ) -> Tensor:
@@ -56,6 +58,7 @@ def all_reduce(
     return t
 
 
+@eager.never_inlined
 def broadcast(t: Tensor, src: int = 0, *, group: Group = None) -> Tensor:
     """Overwrite ``t`` with that of global rank ``src``, and return it."""
     transport = shared_transport("instep.broadcast", group)
@@ -72,6 +75,7 @@ def broadcast(t: Tensor, src: int = 0, *, group: Group = None) -> Tensor:
     return t
 
 
+@eager.never_inlined
 def all_gather(t: Tensor, *, group: Group = None) -> list[Tensor]:
     """Every rank's ``t``, by rank. Their first dimensions may differ."""
     transport = shared_transport("instep.all_gather", group)
@@ -91,6 +95,7 @@ def all_gather(t: Tensor, *, group: Group = None) -> list[Tensor]:
     return [row[: shape.numel()].view(shape) for row, shape in zip(table, shapes, strict=True)]
 
 
+@eager.never_inlined
 def reduce_scatter(
     t: Tensor, op: "str | dist.ReduceOp | dist.ReduceOp.RedOpType" = "sum", *, group: Group = None
 ) -> Tensor:
@@ -110,6 +115,7 @@ def reduce_scatter(
     return mine
 
 
+@eager.never_inlined
 def broadcast_object(obj: Any = None, src: int = 0, *, group: Group = None) -> Any:
     """The ``obj`` of global rank ``src``, which travels as a pickle."""
     transport = shared_transport("instep.broadcast_object", group)
@@ -119,6 +125,7 @@ def broadcast_object(obj: Any = None, src: int = 0, *, group: Group = None) -> A
     return transport.broadcast_object(obj, src)
 
 
+@eager.never_inlined
 def all_gather_object(obj: T, *, group: Group = None) -> list[T]:
     """Every rank's ``obj``, by rank. They travel as pickles."""
     transport = shared_transport("instep.all_gather_object", group)

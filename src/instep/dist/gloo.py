@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions
 
 from instep.dist import backends, layout, reductions
 from instep.dist.base_transport import SIGNATURE_BYTES, Pending, Transport, signature
@@ -25,11 +24,11 @@ class GlooTransport(Transport):
 
     inline_bytes = _FRAME_BYTES - SIGNATURE_BYTES - 1
 
-    def __init__(self, name: str, members: Members, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, name: str, members: Members, group: dist.ProcessGroup | None, what: str) -> None:
         """Run over ``group``, or over a new group of its own."""
         super().__init__(name, members)
         if group is None:
-            self._begin("connect", "")
+            self._begin(what, f"opening {name}")
             try:
                 group = backends.private_group(name, members, "gloo")
             except RuntimeError as error:
@@ -75,6 +74,13 @@ class GlooTransport(Transport):
             layout.unpack_into(tensor, flat)
         return tensor
 
+    def fill(self, op: str, runs: Sequence[Sequence[Tensor]]) -> None:
+        self._begin(op, "")
+        if all(len(theirs) == 1 and len(theirs[0]) == len(runs[0][0]) for theirs in runs):
+            self._wait(self._group.allgather([[theirs[0] for theirs in runs]], list(runs[self.index])))
+        else:
+            self._wait(*(self._send(run, at) for at, theirs in enumerate(runs) for run in theirs if len(run)))
+
     def close(self) -> None:
         super().close()
         self._group = None
@@ -85,7 +91,7 @@ class GlooTransport(Transport):
         # Gloo's minimum and maximum lose a NaN or keep it, depending on the rank that it came from.
         if wire.dtype not in _NATIVE or (wire.is_floating_point() and op in ("min", "max")):
             parts = [flat if index == self.index else torch.empty_like(flat) for index in range(self.size)]
-            self._gather("all_reduce", [layout.as_bytes(part) for part in parts])
+            self.fill("all_reduce", [[layout.as_bytes(part)] for part in parts])
             total = torch.empty_like(flat)
             reductions.fold(parts, op, total)
             flat.copy_(total)
@@ -102,10 +108,10 @@ class GlooTransport(Transport):
         mine = signature(op, operand)
         frame = layout.from_blob((mine + bytes([len(payload)]) + payload).ljust(_FRAME_BYTES))
         table = frame.new_empty(self.size, _FRAME_BYTES)
-        options = AllgatherOptions()
+        options = backends.AllgatherOptions()
         options.timeout = timedelta(seconds=min(self.timeout_s, _YEAR_S))
         try:
-            self._group.allgather([list(table)], [frame], options).wait()
+            backends.wait_for_gloo(self._group.allgather([list(table)], [frame], options))
         except RuntimeError as error:
             self._fail(error)
         blob = layout.to_blob(table)
@@ -115,13 +121,6 @@ class GlooTransport(Transport):
         self._end()
         return [seen[SIGNATURE_BYTES + 1 :][: seen[SIGNATURE_BYTES]] for seen in frames]
 
-    def _gather(self, op: str, parts: Sequence[Tensor]) -> None:
-        self._begin(op, "")
-        if all(len(part) == len(parts[0]) for part in parts):
-            self._wait(self._group.allgather([list(parts)], [parts[self.index]]))
-        else:
-            self._wait(*(self._send(part, source) for source, part in enumerate(parts) if len(part)))
-
     def _send(self, run: Tensor, source: int) -> Any:
         options = dist.BroadcastOptions()
         options.rootRank = source
@@ -130,12 +129,12 @@ class GlooTransport(Transport):
     def _wait(self, *works: Any) -> None:
         try:
             for work in works:
-                work.wait()
+                backends.wait_for_gloo(work)
         except RuntimeError as error:
             self._fail(error)
         self._end()
 
-    def _fail(self, error: RuntimeError) -> None:
+    def _fail(self, error: RuntimeError) -> NoReturn:
         explained = backends.explain(error, self.place(), self.timeout_s)
         raise explained from (None if explained is error else error)
 
@@ -147,6 +146,6 @@ class _Started:
 
     def wait(self) -> None:
         try:
-            self.work.wait()
+            backends.wait_for_gloo(self.work)
         except RuntimeError as error:
             self.transport._fail(error)

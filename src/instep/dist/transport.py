@@ -16,7 +16,10 @@ __all__ = ["Transport", "open_transport", "shared_transport"]
 
 _open: weakref.WeakSet[Transport] = weakref.WeakSet()
 _shared: dict[tuple[str, int], Transport] = {}
-_openings: collections.Counter[tuple[str, Group]] = collections.Counter()
+# A group that the script made outlives a shutdown, and its store still has the keys of earlier channels.
+_openings: weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def open_transport(name: str, group: Group = None) -> Transport:
@@ -25,7 +28,7 @@ def open_transport(name: str, group: Group = None) -> Transport:
     Opening it is a collective on ``group``, so do that from the thread that runs the group's collectives.
     """
     members = members_of(group, name)
-    return _connect(name, members, borrow=False)
+    return _connect(name, members, name, borrow=False)
 
 
 def shared_transport(what: str, group: Group = None, name: str = "collectives") -> Transport:
@@ -33,7 +36,7 @@ def shared_transport(what: str, group: Group = None, name: str = "collectives") 
     transport = _shared.get((name, id(dist.group.WORLD if group is None else group)))
     if transport is None:
         members = members_of(group, what)
-        transport = _connect(name, members, borrow=name == "collectives")
+        transport = _connect(name, members, what.removeprefix("instep."), borrow=name == "collectives")
         if members.group is not None:
             _shared[name, id(members.group)] = transport
     return transport
@@ -42,37 +45,38 @@ def shared_transport(what: str, group: Group = None, name: str = "collectives") 
 def unique_name(name: str, members: Members) -> str:
     """A name that is the same on all members, and that no other channel of the job has."""
     assert members.group is not None
-    if not _openings:
-        runtime.on_shutdown(_close_all)
-    count = _openings[name, members.group] = _openings[name, members.group] + 1
+    counts = _openings.setdefault(members.group, collections.Counter())
+    count = counts[name] = counts[name] + 1
     if members.group is not dist.group.WORLD:
         name = f"{name} of group {members.group.group_name} (rank {members.ranks[0]})"
     return name if count == 1 else f"{name} {count}"
 
 
-def _connect(name: str, members: Members, borrow: bool) -> Transport:
+def _connect(name: str, members: Members, what: str, borrow: bool) -> Transport:
     if len(members.ranks) == 1:
         return Alone(name, members)
     name = unique_name(name, members)
     has_gloo = members.backends.get("cpu") == "gloo"
     # Ranks agree on shared memory over Gloo, which notices a dead one, as the store would not.
-    gloo = GlooTransport(name, members, members.group if has_gloo else None)
-    transport: Transport | None = _in_shared_memory(name, gloo)
+    gloo = GlooTransport(name, members, members.group if has_gloo else None, what)
+    transport: Transport | None = _in_shared_memory(name, gloo, what)
     if transport is None and (borrow or not has_gloo):
         transport = gloo
     else:
         gloo.close()
-        transport = transport or GlooTransport(name, members, None)
+        transport = transport or GlooTransport(name, members, None, what)
+    if not _open:
+        runtime.on_shutdown(_close_all)
     _open.add(transport)
     return transport
 
 
-def _in_shared_memory(name: str, helper: Transport) -> Transport | None:
+def _in_shared_memory(name: str, helper: Transport, what: str) -> Transport | None:
     if sys.platform != "linux":
         return None
     from instep.dist.shm.transport import connect
 
-    return connect(name, helper)
+    return connect(name, helper, what)
 
 
 def _close_all() -> None:
@@ -80,7 +84,6 @@ def _close_all() -> None:
         transport.close()
     _open.clear()
     _shared.clear()
-    _openings.clear()
 
 
 def _disown_all() -> None:

@@ -62,18 +62,18 @@ class Segment:
 
 
 def share(
-    transport: Transport, nbytes: int, prepare: Callable[[Segment], None] | None = None
+    transport: Transport, nbytes: int, what: str, prepare: Callable[[Segment], None] | None = None
 ) -> Segment | None:
     """A segment with ``nbytes`` for each member, or None on all of them if any can't have it.
 
-    ``prepare`` runs on each rank before any rank returns.
+    ``prepare`` runs on each rank before any rank returns. ``what`` names the call in a hang report.
     """
     region_bytes = (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
-    segment, offer = None, b""
+    segment, offer, opening = None, b"", f"opening {transport.channel.name}"
     if transport.index == 0 and _wanted():
         with contextlib.suppress(OSError):
             segment, offer = _create(region_bytes, transport.size)
-    offer = transport.all_gather_bytes(offer, "connect")[0]
+    offer = transport.all_gather_bytes(offer, what, opening)[0]
     if not offer:
         return None
     try:
@@ -84,7 +84,7 @@ def share(
                 prepare(segment)
     except OSError:
         segment = None
-    return segment if all(transport.all_gather_bytes(b"ready" if segment else b"", "connect")) else None
+    return segment if all(transport.all_gather_bytes(b"ready" if segment else b"", what, opening)) else None
 
 
 def _wanted() -> bool:

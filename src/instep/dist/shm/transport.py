@@ -4,6 +4,7 @@ Each rank has two slots, and rounds use them in turn. A round writes a slot, mee
 written again two rounds on, and so after a meeting to which every reader came when it had finished with it.
 """
 
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,10 +36,12 @@ class _Plan(NamedTuple):
     is_pair_sum: bool
 
 
-def connect(name: str, helper: Transport) -> "ShmTransport | None":
+def connect(name: str, helper: Transport, what: str) -> "ShmTransport | None":
     """A transport between the helper's members if they can all share memory. They agree over the helper."""
-    segment = share(helper, _HEAD_BYTES + 2 * CHUNK_BYTES, lambda made: meeting.prepare(made, helper.index))
-    return segment and ShmTransport(name, helper, segment)
+    segment = share(
+        helper, _HEAD_BYTES + 2 * CHUNK_BYTES, what, lambda made: meeting.prepare(made, helper.index)
+    )
+    return None if segment is None else ShmTransport(name, helper, segment)
 
 
 class ShmTransport(Transport):
@@ -129,6 +132,19 @@ class ShmTransport(Transport):
         self._end()
         return out.view(rows[self.index], *row)
 
+    def fill(self, op: str, runs: Sequence[Sequence[Tensor]]) -> None:
+        self._begin(op, "")
+        chunks = ([chunk for run in theirs for chunk in _chunks(run, CHUNK_BYTES)] for theirs in runs)
+        for pieces in itertools.zip_longest(*chunks):
+            turn = self._next_turn()
+            if (mine := pieces[self.index]) is not None:
+                self._slots(torch.uint8, mine.numel(), turn)[self.index].copy_(mine)
+            self._meet(self)
+            for index, piece in enumerate(pieces):
+                if piece is not None and index != self.index:
+                    piece.copy_(self._slots(torch.uint8, piece.numel(), turn)[index])
+        self._end()
+
     def close(self) -> None:
         super().close()
         self._segment.leave(self.index)
@@ -144,21 +160,6 @@ class ShmTransport(Transport):
         ]
         self._end()
         return payloads
-
-    def _gather(self, op: str, parts: Sequence[Tensor]) -> None:
-        self._begin(op, "")
-        for start in range(0, max(part.numel() for part in parts), CHUNK_BYTES):
-            turn = self._next_turn()
-            pieces = [part[start : start + CHUNK_BYTES] for part in parts]
-            slots = [
-                self._slots(torch.uint8, piece.numel(), turn)[index] for index, piece in enumerate(pieces)
-            ]
-            slots[self.index].copy_(pieces[self.index])
-            self._meet(self)
-            for index, piece in enumerate(pieces):
-                if index != self.index:
-                    piece.copy_(slots[index])
-        self._end()
 
     def _reduce_in_rounds(self, flat: Tensor, op: str, mine: bytes, is_pair_sum: bool) -> None:
         for chunk in _chunks(flat, CHUNK_BYTES // flat.itemsize):
