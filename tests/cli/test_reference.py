@@ -25,7 +25,7 @@ def flags(text):
     return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) - {"--help"}
 
 
-@pytest.mark.parametrize("name", [name for name in cli.COMMANDS if name != "bench"])
+@pytest.mark.parametrize("name", list(cli.COMMANDS))
 def test_a_command_has_its_options_and_no_others(name):
     command = cli.group.get_command(click.Context(cli.group), name)
     real, written = flags(command.get_help(click.Context(command))), flags(section(f"instep {name}"))

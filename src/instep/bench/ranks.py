@@ -1,0 +1,162 @@
+"""The program of a measured job. It carries out the tasks in its argument, and rank 0 prints the results."""
+
+import functools
+import gc
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import instep
+from instep.bench import usage
+from instep.bench.jobs import MARK
+from instep.bench.race import Call, race
+from instep.bench.trainers import Trainer, workload
+from instep.codec import Json
+from instep.ddp import allocator
+
+_SAMPLES_A_LINE = 100
+
+
+def steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
+    """`memory` is what the first way added, over all ranks. Later ways reuse memory that it has freed."""
+    work, process = workload(model), psutil.Process()
+    instep.barrier()
+    before = usage.memory_bytes(process)
+    instep.barrier()
+    trainers = {ways[0]: Trainer(work, ways[0])}
+    instep.barrier()
+    memory = sum(instep.all_gather_object(usage.memory_bytes(process) - before))
+    trainers |= {way: Trainer(work, way) for way in ways[1:]}
+    times = race({way: trainer.step for way, trainer in trainers.items()}, seconds, rounds)
+    states = {way: max(instep.all_gather_object(one.optimizer_bytes())) for way, one in trainers.items()}
+    return {"times": times, "memory": memory, "optimizer_bytes": states}
+
+
+def all_reduce(size: int, peer: str, seconds: float, rounds: int) -> Json:
+    tensor = torch.ones(size // 4, device=instep.device())
+    if not bool((instep.all_reduce(tensor) == instep.world_size()).all()):
+        raise instep.InstepError(f"An all-reduce of {size} bytes gave a wrong sum.")
+    tensor.zero_()
+    calls: dict[str, Call] = {"instep": lambda: instep.all_reduce(tensor)}
+    if peer == "mpi":
+        from mpi4py import MPI
+
+        result, reduce = torch.zeros_like(tensor), MPI.COMM_WORLD.Allreduce
+        given, taken = ([MPI.buffer.fromaddress(t.data_ptr(), size), MPI.FLOAT] for t in (tensor, result))
+        calls["Open MPI in place"] = lambda: reduce(MPI.IN_PLACE, given)
+        calls["Open MPI"] = lambda: reduce(given, taken)
+    else:
+        calls["NCCL" if "nccl" in dist.get_backend() and tensor.is_cuda else "Gloo"] = lambda: (
+            dist.all_reduce(tensor)
+        )
+    return {"times": race(calls, seconds, rounds)}
+
+
+def asking(model: str, seconds: float, rounds: int) -> Json:
+    """Steps with and without ``should_stop``, and the time inside the call, waiting for the others included."""
+    trainer = Trainer(workload(model), "instep")
+    inside: list[float] = []
+
+    def step_and_ask() -> None:
+        trainer.step()
+        start = time.perf_counter()
+        if instep.should_stop():
+            sys.exit(instep.STOPPED)
+        inside.append(time.perf_counter() - start)
+
+    step_and_ask()
+    inside.clear()
+    times = race({"asking": step_and_ask, "not asking": trainer.step}, seconds, rounds)
+    means = [statistics.fmean(call) for call in zip(*instep.all_gather_object(inside), strict=True)]
+    return {"times": times | {"inside": means}}
+
+
+def watched(model: str, driver: int, windows: int, seconds: float) -> Json:
+    """Steps, and the CPU time that the launcher's processes and its thread in each rank use meanwhile."""
+    trainer = Trainer(workload(model), "instep")
+    ranks = instep.all_gather_object(os.getpid())
+    family = psutil.Process(driver).children(recursive=True) if instep.is_main() else []
+    watchers = [process for process in family if process.pid not in ranks]
+    probes = functools.partial(usage.thread_cpu_s, "instep.worker.probe")
+    if "INSTEP_RUN" in os.environ and not probes():
+        raise instep.InstepError("The launcher's thread was not found in this rank, so its cost is unknown.")
+    times: dict[str, list[float]] = {"step": [], "share": []}
+    for _ in range(windows):
+        start, before_s = time.perf_counter(), sum(probes()) + sum(map(usage.cpu_s, watchers))
+        times["step"] += race({"step": trainer.step}, seconds, 1)["step"]
+        used_s = sum(probes()) + sum(map(usage.cpu_s, watchers)) - before_s
+        times["share"].append(sum(instep.all_gather_object(used_s)) / (time.perf_counter() - start))
+    return {"times": times}
+
+
+def sweep(model: str, batch_sizes: list[int], backends: list[str], seconds: float, rounds: int) -> Json:
+    """The first 1, 2, 4, ... ranks train while the rest wait, so that all sizes of job can take turns."""
+    work, world, on_gpu = workload(model), instep.world_size(), instep.device().type == "cuda"
+    nodes = instep.all_gather_object(instep.node_rank())
+    usable = ("nccl", "gloo") if "nccl" in dist.get_backend() else ("gloo",) if on_gpu else ("shm", "gloo")
+    trainers = {"1//instep": Trainer(work, "no communication") if instep.is_main() else None}
+    for size in sorted({world} | {1 << power for power in range(1, world.bit_length())}):
+        for backend in (name for name in usable if name in (backends or usable)):
+            if backend == "shm" and len(set(nodes[:size])) > 1:
+                continue
+            group = dist.new_group(list(range(size)), backend="nccl" if backend == "nccl" else "gloo")
+            with mock.patch.dict(os.environ, INSTEP_SHM="0" if backend == "gloo" else "1"):
+                for way in ("instep", "DDP", "tuned DDP"):
+                    trainer = Trainer(work, way, group) if instep.rank() < size else None
+                    trainers[f"{size}/{backend}/{way}"] = trainer
+    times = {}
+    for batch in batch_sizes or sorted({max(1, work.batch_size // 4), work.batch_size, work.batch_size * 4}):
+        for trainer in filter(None, trainers.values()):
+            trainer.take_batch(batch)
+            trainer.step()
+        calls = {f"{batch}/{key}": one.step if one else lambda: None for key, one in trainers.items()}
+        times |= race(calls, seconds, rounds)
+    return {"times": times}
+
+
+_TASKS: dict[str, Callable[..., Json]] = {
+    "steps": steps,
+    "all_reduce": all_reduce,
+    "asking": asking,
+    "watched": watched,
+    "sweep": sweep,
+}
+
+
+def _tell(record: Json) -> None:
+    if instep.is_main():
+        print(MARK + json.dumps(record), flush=True)
+
+
+def main(order: Json) -> None:
+    instep.init(device="cpu" if order["cpu"] else None, timeout=900)
+    if instep.world_size() == 1:
+        raise instep.InstepError("The benchmark needs at least 2 ranks. Give more with -n or --hosts.")
+    allocator.keep_freed_memory()  # replicate would do this, and then only later contenders would gain from it
+    device = instep.device()
+    place = {
+        "ranks": instep.world_size(),
+        "nodes": len(set(instep.all_gather_object(instep.node_rank()))),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "threads": torch.get_num_threads(),
+    }
+    for task in order["tasks"]:
+        result = _TASKS[task.pop("kind")](**task)
+        for label, samples in result.pop("times").items():
+            for start in range(0, len(samples), _SAMPLES_A_LINE):  # the launcher breaks very long lines
+                _tell({"label": label, "samples": samples[start : start + _SAMPLES_A_LINE]})
+        _tell(result | {"place": place})
+        gc.collect()
+    instep.barrier()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,36 @@
+"""The suites. Each is the ``run`` of a module here, and yields figures, or a sentence on what it left out."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from instep.bench.figures import Figure
+from instep.bench.jobs import Setup
+
+Findings = Iterator[Figure | str]
+
+
+@dataclass(frozen=True)
+class Suite:
+    summary: str
+    rough_s: int
+    """Its share of the progress bar."""
+    travels: bool = False
+    """It runs on the ranks, devices and hosts that the user names. The others stay on this machine's CPUs."""
+
+
+SUITES = {
+    "start": Suite("time to the first step, and idle memory, against torchrun", 80),
+    "allreduce": Suite("all-reduce against torch.distributed and Open MPI", 30, travels=True),
+    "steps": Suite("training steps against stock DDP, ZeRO and no communication", 90, travels=True),
+    "overhead": Suite("the cost of being watched, and of should_stop", 50),
+    "recovery": Suite("restarts, and throughput among crashes, against torchrun", 90),
+    "nodes": Suite("one coordinator with 1,000 simulated nodes", 15),
+    "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 70),
+    "sweep": Suite("backend x ranks x batch size: items a second and scaling", 20, travels=True),
+}
+
+
+def findings(name: str, setup: Setup) -> Findings:
+    found: Findings = importlib.import_module(f"{__name__}.{name}").run(setup)
+    return found

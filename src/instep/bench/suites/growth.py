@@ -1,0 +1,67 @@
+"""Whether time and memory grow in proportion to the parameters, the model and the ranks."""
+
+import psutil
+
+from instep.bench import jobs
+from instep.bench.figures import Figure, quickest, series
+from instep.bench.suites import Findings, allreduce
+from instep.bench.suites.steps import LIMIT, STOCK
+from instep.codec import Json
+
+_BYTES_A_LAYER = 2 * 6 * 2048 * 2048 * 4
+"""On 2 ranks: weights, two moments, gradients, buckets, and room for laying those out anew."""
+
+
+def run(setup: jobs.Setup) -> Findings:
+    yield from _parameters(setup)
+    yield from _layers(setup)
+    yield from _ranks(setup)
+
+
+def _steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
+    return {"kind": "steps", "model": model, "ways": ways, "seconds": seconds, "rounds": rounds}
+
+
+def _parameters(setup: jobs.Setup) -> Findings:
+    counts = (500, 5000)
+    tasks = [_steps(f"crumbs:{count}", ["instep", LIMIT, *STOCK], setup.pick(3, 0), 3) for count in counts]
+    for count, result in zip(counts, jobs.measure(jobs.local("instep", 2), tasks), strict=True):
+        times = result["times"]
+        added = {way: [a - b for a, b in zip(times[way], times[LIMIT], strict=True)] for way in times}
+        name = f"{count:,} small parameters"
+        yield Figure(
+            f"{name}: step", "ms", series("instep", times["instep"], 1e3), quickest(times, STOCK, 1e3)
+        )
+        ours, stock = series("instep", added["instep"], 1e6 / count), quickest(added, STOCK, 1e6 / count)
+        yield Figure(f"{name}: time added for each", "µs", ours, stock, "ratio")
+
+
+def _layers(setup: jobs.Setup) -> Findings:
+    """Two such models don't fit in memory together, so here each contender has a job to itself."""
+    for layers in (6, setup.pick(60, 12)):
+        if psutil.virtual_memory().available < layers * _BYTES_A_LAYER:
+            yield f"wide with {layers} layers was not measured: it needs {layers * _BYTES_A_LAYER >> 30} GiB."
+            continue
+        steps, memory = [], []
+        for way in ("instep", "tuned DDP"):
+            [result] = jobs.measure(jobs.local("instep", 2), [_steps(f"wide:{layers}", [way], 0, 3)])
+            steps.append(series(way, result["times"][way], 1e3 / layers))
+            memory.append(series(way, [result["memory"]], 2**-20 / layers / 2))
+        yield Figure(f"wide with {layers} layers: step, for each layer", "ms", steps[0], steps[1])
+        name = f"wide with {layers} layers: a rank's memory, for each layer"
+        yield Figure(name, "MiB", memory[0], memory[1], "ratio")
+
+
+def _ranks(setup: jobs.Setup) -> Findings:
+    for nproc in setup.pick((8, 32), (8,)):
+        pace = {"seconds": setup.pick(2, 0), "rounds": 3}
+        tasks = [_steps("small", ["instep", *STOCK], setup.pick(3, 0), 3)]
+        tasks.append({"kind": "all_reduce", "size": allreduce.MIB, "peer": "torch", **pace})
+        steps, summed = jobs.measure(jobs.local("instep", nproc), tasks)
+        ours, stock = series("instep", steps["times"]["instep"], 1e3), quickest(steps["times"], STOCK, 1e3)
+        yield Figure(f"small on {nproc} ranks: step", "ms", ours, stock, at_least=1)
+        memory = series("instep", [steps["memory"]], 2**-20 / nproc)
+        yield Figure(
+            f"small on {nproc} ranks: memory that training adds to a rank", "MiB", memory, None, "value"
+        )
+        yield allreduce.figure(summed)

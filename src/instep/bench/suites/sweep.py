@@ -1,0 +1,41 @@
+"""Throughput by backend, ranks and batch size. Each rank keeps its batch and its threads as the job grows."""
+
+from collections.abc import Iterator
+
+from instep.bench import jobs
+from instep.bench.figures import Figure, quickest, series
+from instep.bench.suites import Findings
+from instep.bench.suites.steps import STOCK
+from instep.codec import Json
+
+
+def run(setup: jobs.Setup) -> Findings:
+    task: Json = {"kind": "sweep", "batch_sizes": setup.batch_sizes, "backends": setup.backends}
+    task |= {"seconds": setup.pick(4, 0), "rounds": setup.pick(5, 2)}
+    tasks = [task | {"model": model} for model in setup.models or ("cnn",)]
+    seen = set()
+    for result in jobs.measure(setup.place(setup.sweep_nproc), tasks, cpu=setup.cpu):
+        for figure in figures(result):
+            seen.add(figure.facts["backend"])
+            yield figure
+    for backend in set(setup.backends) - seen:
+        yield f"{backend} was not measured: shm needs CPU ranks that share a host, and nccl a GPU for each rank."
+
+
+def figures(result: Json) -> Iterator[Figure]:
+    model, times = result["model"], result["times"]
+    for label in (label for label in times if label.endswith("/instep")):
+        batch, ranks, backend, _ = label.split("/")
+        items = int(batch) * int(ranks)
+        ours = series("instep", [items / seconds for seconds in times[label]])
+        alone = series("", [int(batch) / seconds for seconds in times[f"{batch}/1//instep"]])
+        efficiency = ours.median / (int(ranks) * alone.median)
+        facts = result["place"] | {"model": model, "batch": int(batch), "ranks": int(ranks)}
+        facts |= {"backend": backend, "efficiency": efficiency}
+        if not backend:
+            yield Figure(f"{model}, batch {batch}, 1 rank", "items/s", ours, None, "value", facts=facts)
+            continue
+        best = quickest({way: times[f"{batch}/{ranks}/{backend}/{way}"] for way in STOCK}, STOCK).label
+        stock = series(best, [items / seconds for seconds in times[f"{batch}/{ranks}/{backend}/{best}"]])
+        name = f"{model}, batch {batch}, {ranks} ranks, {backend}"
+        yield Figure(name, "items/s", ours, stock, "ratio", remark=f"{efficiency:.0%} efficient", facts=facts)

@@ -1,0 +1,136 @@
+"""Real measurements, of which the shape is checked and never the speed."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support.cluster import wait_until
+from support.commandline import INSTEP
+
+from instep import cli
+from instep.bench import jobs
+from instep.bench.suites import SUITES
+from instep.cli import bench
+from instep.errors import InstepError
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_from_the_command_to_the_published_page(tmp_path):
+    words = ["--quick", "steps", "sweep", "nodes", "--json", "--cpu", "-n", "2", "--models", "small"]
+    printed = run(INSTEP, "bench", *words, "--batch-sizes", "4,8")
+    suites = json.loads(printed)["suites"]
+    step = suites["steps"]["figures"][0]
+    assert step["peer"]["label"] in ("DDP", "tuned DDP") and len(step["ours"]["samples"]) == 2
+    assert step["score"] == pytest.approx(step["peer"]["median"] / step["ours"]["median"])
+    assert step["met"] == (step["score"] >= 2.2)
+    swept = {
+        (f["facts"]["batch"], f["facts"]["ranks"], f["facts"]["backend"]) for f in suites["sweep"]["figures"]
+    }
+    assert swept == {(batch, *job) for batch in (4, 8) for job in ((1, ""), (2, "shm"), (2, "gloo"))}
+    gathering, spreading, both, _ = (figure["score"] for figure in suites["nodes"]["figures"])
+    assert gathering + spreading == pytest.approx(both, rel=1e-3)
+
+    (tmp_path / "bench.json").write_text(printed)
+    page = Path(shutil.copy(ROOT / "docs/performance.md", tmp_path))
+    before = page.read_text()
+    run(sys.executable, ROOT / "tools/publish_figures.py", tmp_path / "bench.json", "--docs", tmp_path)
+    blocks = re.compile(r"<!-- figures: .*?<!-- end -->", re.DOTALL)
+    assert blocks.split(page.read_text()) == blocks.split(before)
+    assert "| small, batch 4, 2 ranks, gloo |" in page.read_text() and "`--quick` run" in page.read_text()
+    assert {path.name for path in tmp_path.glob("images/*")} == {"steps.png", "sweep.png"}
+
+
+def test_the_page_has_a_place_for_every_suite():
+    marked = re.findall(r"<!-- figures: (.*?) -->", (ROOT / "docs/performance.md").read_text())
+    assert sorted(marked) == sorted(
+        [*SUITES, "machine", "shortfalls", "two hosts steps", "two hosts recovery"]
+    )
+
+
+def test_over_ssh(cluster):
+    words = [INSTEP, "bench", "sweep", "--quick", "--cpu", "--hosts", "node1:2,node2:1", "--models", "small"]
+    shown = cluster.run("head", [*words, "--batch-sizes", "4", "--backends", "shm,gloo,nccl"]).stdout
+    rows = re.findall(r"batch 4, (\d) ranks, (\w+) .* items/s.*DDP .*% efficient", shown)
+    assert rows == [("2", "shm"), ("2", "gloo"), ("3", "gloo")]
+    assert "nccl was not measured" in shown
+
+
+def test_the_plain_script_is_restarted_and_resumes(tmp_path):
+    words = [
+        *jobs.local("instep", 2),
+        "--max-restarts=1",
+        jobs.PLAIN_SCRIPT,
+        "endure",
+        tmp_path / "saved",
+        "1",
+    ]
+    with jobs.Job(words, jobs.ALIKE) as job:
+        events = [job.read() for _ in range(6)]
+    first, second = (event for event in events if event["event"] == "crash")
+    assert second["at"] > first["at"] and second["step"] > 1 and (tmp_path / "saved").exists()
+
+
+def test_a_job_that_fails_says_why():
+    failing = jobs.Job([sys.executable, "-c", "raise KeyError('lost')"])
+    with failing, pytest.raises(InstepError, match=r"(?s)status 1 .*KeyError: 'lost'"):
+        failing.read()
+
+
+def test_a_failed_suite_spares_the_others(monkeypatch, capsys):
+    def findings(name, setup):
+        yield f"{name} began"
+        if name == "start":
+            raise OSError("no room")
+
+    monkeypatch.setattr(bench, "findings", findings)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert cli.exit_status(["bench", "start", "nodes", "--json"]) == 1
+    shown = capsys.readouterr()
+    suites = json.loads(shown.out)["suites"]
+    assert suites["nodes"]["notes"] == ["nodes began"] and suites["nodes"]["error"] is None
+    assert "no room" in suites["start"]["error"] and "start did not finish" in shown.err
+
+
+def test_a_signal_ends_the_job_and_keeps_the_results():
+    with subprocess.Popen([INSTEP, "bench", "recovery", "--json"], stdout=subprocess.PIPE) as process:
+        wait_until(lambda: len(psutil.Process(process.pid).children(recursive=True)) > 1)
+        process.terminate()
+        printed = process.communicate()[0]
+    assert process.returncode == 130 and json.loads(printed)["suites"]["recovery"]["error"] == "interrupted"
+
+
+def test_host_options_reach_the_jobs_unchanged():
+    words = ["--hosts=a:2", "--hosts=b", "--ssh", "env 'A=b c' ssh", "-x", "K=v w", "--nnodes=2", "-n3"]
+    context = bench.command.make_context("bench", words)
+    passed = bench._setup(context.params).hosts
+    assert bench.command.make_context("bench", list(passed)).params == context.params
+    assert context.params["ssh"] == ("env", "A=b c", "ssh")
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("speed", "There is no suite 'speed'"),
+        ("-n 1", "at least 2 ranks"),
+        ("--models huge", "expected one of small"),
+        ("--batch-sizes 8,0", "from 1 up"),
+        ("--hostfile /no/such/file", "/no/such/file"),
+    ],
+)
+def test_bad_input_gets_one_line(line, complaint, capsys):
+    assert cli.exit_status(["bench", *line.split()]) == 2
+    [said] = capsys.readouterr().err.splitlines()
+    assert complaint in said

@@ -1,0 +1,179 @@
+"""Rewrites the tables and plots of docs/performance.md from the results of the benchmarks.
+
+python tools/publish_figures.py bench.json [more.json ...] --hosts hosts.json
+
+A suite in a later file replaces the same suite in an earlier one. Tables with no results stay as they are.
+"""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure as Canvas
+
+from instep.bench import results
+from instep.bench.figures import HEADINGS, Figure, cells
+from instep.codec import decode
+
+BLOCK = re.compile(r"(<!-- figures: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#e69f00", "#009e73", "#999999"
+
+
+def row(words):
+    return "| " + " | ".join(words) + " |"
+
+
+def table(suite):
+    rows = [[cell.replace("MISSED", "**missed**") for cell in cells(figure)] for figure in suite["figures"]]
+    used = [column for column in range(len(HEADINGS)) if any(words[column] for words in rows)]
+    lines = [row(words[column] for column in used) for words in [HEADINGS, ["---"] * len(HEADINGS), *rows]]
+    notes = [*suite["notes"], *["This suite did not finish."] * bool(suite["error"])]
+    return "\n\n".join(["\n".join(lines)] * bool(rows) + notes)
+
+
+def loses(figure):
+    """Whether a rival does better, by more than the two spreads. The limit and plain AdamW are no rivals."""
+    if figure.peer is None or figure.is_goal or figure.peer.label in ("no communication", "python -c pass"):
+        return False
+    ours, theirs = figure.ours.quartiles, figure.peer.quartiles
+    more_is_better = figure.unit == "items/s" or (figure.scoring == "value" and figure.at_least)
+    return ours[1] < theirs[0] if more_is_better else ours[0] > theirs[1]
+
+
+def shortfalls(suites):
+    tests = {
+        "Targets missed": lambda figure: figure.met is False and not figure.is_goal,
+        "Goals not reached": lambda figure: figure.met is False and figure.is_goal,
+        "Where a peer is ahead, beyond the spread": loses,
+    }
+    lines = []
+    for title, test in tests.items():
+        found = [
+            f"{figure.name} ({name}{f', against {figure.peer.label}' if figure.peer else ''})"
+            for name, suite in suites.items()
+            for figure in filter(test, suite["figures"])
+        ]
+        lines.append(f"- **{title}:**" + ("".join(f"\n  - {text}" for text in found) or " none."))
+    return "\n".join(lines)
+
+
+def error_bars(all_series, scales):
+    pairs = list(zip(all_series, scales, strict=True))
+    return [[abs(one.quartiles[side] - one.median) * scale for one, scale in pairs] for side in (0, 1)]
+
+
+def draw_line(axes, xs, all_series, label, colour, style="o-"):
+    bars = error_bars(all_series, [1] * len(xs))
+    medians = [one.median for one in all_series]
+    axes.errorbar(xs, medians, bars, fmt=style, label=label, color=colour, markersize=4)
+
+
+def plot_allreduce(axes, figures):
+    sizes = {}
+    for peer, colour, style in (("torch", ORANGE, "o-"), ("mpi", GREEN, "s--")):
+        if chosen := [figure for figure in figures if figure.facts["peer"] == peer]:
+            xs = [figure.facts["bytes"] for figure in chosen]
+            name = chosen[0].peer.label.removesuffix(" in place")
+            draw_line(axes, xs, [figure.peer for figure in chosen], name, colour, style)
+            draw_line(axes, xs, [figure.ours for figure in chosen], f"instep, beside {name}", BLUE, style)
+            sizes |= {x: f"{x >> 20} MiB" if x >> 20 else f"{x >> 10} KiB" for x in xs}
+    axes.set(xscale="log", yscale="log", ylabel="µs (lower is better)", title="All-reduce")
+    axes.set_xticks(list(sizes), list(sizes.values()), fontsize=8)
+    axes.minorticks_off()
+
+
+def plot_steps(axes, figures):
+    times = {}
+    for figure in (figure for figure in figures if figure.unit == "ms"):
+        for one in (figure.ours, figure.peer):
+            label = "best stock DDP" if one.label in ("DDP", "tuned DDP") else one.label
+            times.setdefault(figure.facts["model"], {})[label] = one
+    colours = {"best stock DDP": ORANGE, "DDP with shm_hook": GREEN, "instep": BLUE, "no communication": GREY}
+    for index, (label, colour) in enumerate(colours.items()):
+        shown = {x: ways for x, ways in enumerate(times.values()) if label in ways}
+        scales = [1 / ways["best stock DDP"].median for ways in shown.values()]
+        all_series = [ways[label] for ways in shown.values()]
+        heights = [one.median * scale for one, scale in zip(all_series, scales, strict=True)]
+        xs = [x + (index - 1.5) * 0.2 for x in shown]
+        axes.bar(xs, heights, 0.19, yerr=error_bars(all_series, scales), label=label, color=colour)
+    axes.set_xticks(range(len(times)), list(times))
+    axes.set(ylabel="time over stock DDP's (lower is better)", title="Training step")
+
+
+def plot_sweep(axes, figures):
+    model, most = figures[0].facts["model"], max(figure.facts["ranks"] for figure in figures)
+    lines = {}
+    for figure in figures:
+        facts = figure.facts
+        if facts["model"] == model and facts["ranks"] in (1, most):
+            label = f"{most} ranks, {facts['backend']}" if facts["backend"] else "1 rank"
+            lines.setdefault(label, {})[facts["batch"]] = figure.ours
+            if figure.peer and facts["backend"] != "shm":
+                lines.setdefault(f"{label}, stock DDP", {})[facts["batch"]] = figure.peer
+    for label, points in lines.items():
+        colour = (
+            GREY if label == "1 rank" else ORANGE if "DDP" in label else GREEN if "gloo" in label else BLUE
+        )
+        draw_line(axes, list(points), list(points.values()), label, colour)
+    axes.set(xscale="log", ylim=(0, None), xlabel="batch on each rank", ylabel="items a second", title=model)
+    axes.set_xticks(list(lines["1 rank"]), list(map(str, lines["1 rank"])))
+    axes.minorticks_off()
+
+
+PLOTS = {"allreduce": plot_allreduce, "steps": plot_steps, "sweep": plot_sweep}
+
+
+def draw(name, figures, path):
+    canvas = Canvas(figsize=(7.6, 3.3), layout="constrained")
+    axes = canvas.subplots()
+    PLOTS[name](axes, figures)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    path.parent.mkdir(exist_ok=True)
+    canvas.savefig(path, dpi=100, metadata={"Software": None})
+
+
+def read(path):
+    try:
+        document = json.loads(path.read_text())
+        if document["format"] != 1:
+            raise ValueError(f"its format is {document['format']}")
+        for suite in document["suites"].values():
+            suite["figures"] = [decode(Figure, figure) for figure in suite["figures"]]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        sys.exit(f"{path} is not the JSON of a benchmark: {error}")
+    return document
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("files", type=Path, nargs="+", help="from instep bench --json")
+    parser.add_argument("--hosts", type=Path, help="from tools/bench_hosts.py")
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
+    options = parser.parse_args()
+    sources = [("", path) for path in options.files] + [("two hosts ", options.hosts)] * bool(options.hosts)
+    suites, runs = {}, []
+    for prefix, path in sources:
+        document = read(path)
+        suites |= {prefix + name: suite for name, suite in document["suites"].items()}
+        names = ", ".join(prefix + name for name in document["suites"])
+        caveat = " **A `--quick` run: these figures are rough.**" * document["quick"]
+        runs.append(f"- {document['date']}, {names}: {results.describe(document['machine'])}.{caveat}")
+    blocks = {name: table(suite) for name, suite in suites.items()}
+    blocks |= {"machine": "\n".join(runs), "shortfalls": shortfalls(suites)}
+    page = options.docs / "performance.md"
+    text = BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}" if m[2] in blocks else m[0], page.read_text())
+    page.write_text(text)
+    for name in PLOTS:
+        if name in suites and suites[name]["figures"]:
+            draw(name, suites[name]["figures"], options.docs / "images" / f"{name}.png")
+    if stale := [found[2] for found in BLOCK.finditer(text) if found[2] not in blocks]:
+        print(f"No results for {', '.join(stale)}: those tables stay, and the summary leaves them out.")
+
+
+if __name__ == "__main__":
+    main()
