@@ -19,7 +19,10 @@ class Terminal:
             ["setsid", "--ctty", *command],
             cwd=cwd,
             env=os.environ | variables if popen is subprocess.Popen else variables,
-            stdin=slave, stdout=slave, stderr=slave, start_new_session=False,
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            start_new_session=False,
         )
         os.close(slave)
         self._seen = b""

@@ -1,6 +1,7 @@
 """The failure report, as text for the screen and as the records of ``report.json``."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -99,8 +100,13 @@ def _evidence(verdict: Verdict) -> list[str]:
         blocks = wording.folded_stacks(verdict.absent, most_frames=4)[:3]
         return [f"  {verdict.summary}", *(line for block in blocks for line in block)]
     if verdict.conflict:
-        advice = "  Every rank has to call the same collectives, in the same order and with the same sizes."
-        return [*wording.conflict_lines(verdict.conflict), advice]
+        advice = "Every rank has to call the same collectives, in the same order and with the same sizes."
+        told = (s.error.summary for s, _ in verdict.conflict if s.error and s.error.cause == "mismatch")
+        advice = next(told, advice).removeprefix("instep.errors.Mismatch: ")
+        return [
+            *wording.conflict_lines(verdict.conflict),
+            *textwrap.wrap(advice, 110, initial_indent="  ", subsequent_indent="  "),
+        ]
     if verdict.kind != "signal" and culprit.error is not None:
         return _shorten(culprit.error.traceback)
     lines = [f"  {culprit.finding}"] if culprit.finding else []

@@ -1,0 +1,85 @@
+"""The package as users get it, and the docs as they read them."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import instep
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}:{name}": f"# {name}\n{code}"
+    for page in PAGES
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL)
+}
+PUBLIC = """
+    init shutdown is_initialized rank world_size local_rank local_world_size node_rank device is_main main_first
+    should_stop STOPPED barrier all_reduce broadcast all_gather reduce_scatter broadcast_object all_gather_object mean
+    replicate no_sync accumulate windows GradScaler shard_optimizer shm_hook DataLoader Checkpoints load
+    launch RankFailure InstepError
+    """
+
+
+def test_the_public_names_are_these():
+    assert sorted(instep.__all__) == sorted(PUBLIC.split())
+    assert all(getattr(instep, name).__doc__ for name in instep.__all__)
+
+
+def test_importing_it_loads_nothing_else():
+    code = "import sys; before = set(sys.modules); import instep; print(set(sys.modules) - before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'instep'}\n"
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_in_the_docs_runs(jobs, example):
+    name = jobs.script(EXAMPLES[example], name=example.partition(":")[2])
+    assert jobs.run("-n 1" if "instep.launch" in EXAMPLES[example] else "-n 2", name).report["failures"] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_example(tmp_path, source):
+    def run(*words):
+        done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    copy = tmp_path / "clone"
+    shutil.copytree(ROOT / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "git":
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "copy"]):
+            run(*git, *words)
+        wanted = f"git+{copy.as_uri()}"
+    else:
+        run(*pip, "wheel", *offline, copy)
+        (wanted,) = tmp_path.glob("instep-*-py3-none-any.whl")
+        assert "instep/py.typed" in zipfile.ZipFile(wanted).namelist()
+    # The new environment borrows torch and the rest from this one, whose own instep it can't see.
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run("env/bin/python", "-m", "pip", "install", *offline, "--ignore-installed", wanted)
+    shutil.rmtree(copy)
+    assert run("env/bin/python", "-c", "import instep; print(instep.__file__)").startswith(str(packages))
+    shown = run("env/bin/instep", "run", "-n", "2", shutil.copy(ROOT / "examples/digits.py", tmp_path))
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", shown)[1]) >= 97
