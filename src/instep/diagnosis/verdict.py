@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from instep import STOPPED
 from instep.diagnosis import wording
 from instep.diagnosis.causes import Cause, cause_of_abort
 from instep.diagnosis.evidence import RankState, users_place
 from instep.diagnosis.waits import Sides, Standstill, awaited, find_standstill
 
 Kind = Literal["exception", "exit", "signal", "hang", "mismatch", "lost-node"]
-STOPPED = 75
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import os
 import signal
-import time
 from dataclasses import replace
 
 from instep.codec import Json, decode, encode
@@ -20,7 +19,6 @@ from instep.launcher.peer import AGENT_PATIENCE, BEATS_PER_TIMEOUT, Peer
 from instep.launcher.plan import Settings
 from instep.launcher.variables import Seat
 
-_TICK_S = 0.25
 _OUTPUT_WINDOW = 1 << 19
 
 
@@ -151,19 +149,15 @@ class Agent:
 
     async def _watch(self, peer: Peer) -> None:
         interval_s = self._settings.node_timeout_s / BEATS_PER_TIMEOUT
-        beaten_at = 0.0
         while True:
-            await asyncio.sleep(min(_TICK_S, interval_s))
-            if not self._suspended:
-                self._node.tick()
-            if time.monotonic() - beaten_at >= interval_s * 0.9:
-                beaten_at = time.monotonic()
-                silent_s = peer.beat(interval_s, suspended=self._suspended)
-                if silent_s > AGENT_PATIENCE * self._settings.node_timeout_s:
-                    # No grace: the others may go on without this node, which must not write a checkpoint.
-                    self.give_up(f"nothing came from it for {wording.duration(silent_s)}", at_once=True)
-                    peer.give_up()
-                    peer.link.abort()
+            await asyncio.sleep(interval_s)
+            self._node.template.reap()
+            silent_s = peer.beat(interval_s, suspended=self._suspended)
+            if silent_s > AGENT_PATIENCE * self._settings.node_timeout_s:
+                # No grace: the others may go on without this node, which must not write a checkpoint.
+                self.give_up(f"nothing came from it for {wording.duration(silent_s)}", at_once=True)
+                peer.give_up()
+                peer.link.abort()
 
     async def _obey(self, peer: Peer) -> None:
         node = self._node
@@ -208,7 +202,11 @@ class Agent:
 
     async def _survey(self, peer: Peer, question: Json) -> None:
         peer.reply(
-            question, ranks=[encode(state) for state in await self._node.survey(deep=question["deep"])]
+            question,
+            ranks=[
+                encode(state)
+                for state in await self._node.survey(deep=question["deep"], load=question["load"])
+            ],
         )
 
     def _freeze(self, suspended: bool) -> None:

@@ -104,8 +104,12 @@ class Attempt:
             member.send("end", signal=number, within_s=within_s, sparing=sparing)
         self._changes.notify()
 
-    async def survey(self, *, deep: bool) -> list[RankState]:
-        answers = await asyncio.gather(*(m.ask("survey", _SURVEY_WITHIN_S, deep=deep) for m in self.members))
+    async def survey(self, *, deep: bool = False, load: bool = False) -> list[RankState]:
+        """`deep` adds each rank's collectives, and `load` its use of CPU and memory."""
+        within_s = _SURVEY_WITHIN_S + load + self.world_size / 4000
+        answers = await asyncio.gather(
+            *(m.ask("survey", within_s, deep=deep, load=load) for m in self.members)
+        )
         states = []
         for member, answer in zip(self.members, answers, strict=True):
             first = self._seats[member].first_rank

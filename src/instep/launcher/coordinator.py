@@ -7,10 +7,11 @@ import signal
 import time
 from dataclasses import replace
 
+from instep import STOPPED
 from instep.codec import Json, encode
 from instep.diagnosis import wording
 from instep.diagnosis.report import Culprit, Failure, Report, describe
-from instep.diagnosis.verdict import STOPPED, Verdict
+from instep.diagnosis.verdict import Verdict
 from instep.launcher import policy, runs, seating
 from instep.launcher.attempt import Attempt, Result
 from instep.launcher.changes import Changes, Tasks
@@ -95,7 +96,7 @@ class Coordinator:
         if request == "stop":
             self.stopped_by_owner = True
             self.take_signal(signal.SIGTERM, reason="instep stop")
-        states = await attempt.survey(deep=False) if attempt and request == "ranks" else []
+        states = await attempt.survey(load=True) if attempt and request == "ranks" else []
         state = "starting" if attempt is None else "stopping" if attempt.is_ending else "running"
         return {
             "run": self._run,

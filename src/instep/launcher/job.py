@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from instep import STOPPED
 from instep.codec import encode
 from instep.diagnosis import wording
 from instep.diagnosis.report import Report
-from instep.diagnosis.verdict import STOPPED
 from instep.discovery import network
 from instep.errors import UsageError
 from instep.launcher import dialing, limits, runs, signals

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 
 from instep.codec import Json
@@ -19,6 +20,7 @@ from instep.launcher.template import Template
 from instep.launcher.variables import Seat
 
 HUNG_EXIT_AFTER_S = 30.0
+_STALL_REPORT_EVERY_S = 0.45
 
 
 class Node:
@@ -42,6 +44,7 @@ class Node:
         self._attempt = -1
         self._stop_requested = False
         self._unreported_exits = 0
+        self._stall_reported_at = 0.0
         self._debugging: set[int] = set()
         self._said: set[str] = set()
         self._reservation: socket.socket | None = None
@@ -97,28 +100,30 @@ class Node:
         for rank in self.ranks.values():
             rank.tell("stop")
 
-    async def survey(self, *, deep: bool) -> list[RankState]:
-        return await asyncio.gather(*(rank.survey(deep=deep) for rank in self.ranks.values()))
+    async def survey(self, *, deep: bool, load: bool) -> list[RankState]:
+        return await asyncio.gather(
+            *(r.measure() if load else r.survey(deep=deep) for r in self.ranks.values())
+        )
 
     async def welcome(self, hello: Json, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         rank = self.ranks.get(hello.get("rank", -1))
         if rank is not None and hello.get("attempt") == self._attempt:
             await (rank.follow_probe(reader, writer) if hello["as"] == "probe" else rank.follow_dumps(reader))
 
-    def tick(self) -> None:
-        """Call about twice a second."""
-        self.template.reap()
-        living = [rank for rank in self.ranks.values() if not rank.state.gone and not self.cleared]
-        for rank in living:
-            rank.sample_cpu()
-            if rank.finalizing_s() > HUNG_EXIT_AFTER_S:
-                rank.kill_hung_exit()
-                waited = wording.duration(HUNG_EXIT_AFTER_S)
-                self._say(
-                    f"rank {rank.state.rank} was killed: its script had ended, but after {waited} it had not."
-                )
-        if (waited_s := max((rank.waited_s for rank in living), default=0)) >= 0.5:
-            self.report("stall", attempt=self._attempt, waited_s=waited_s)
+    async def _see_out(self, rank: Rank) -> None:
+        """An interpreter can deadlock as it shuts down, in a destructor that joins a thread."""
+        if not await self.changes.until(lambda: rank.state.gone, HUNG_EXIT_AFTER_S):
+            rank.kill_hung_exit()
+            waited = wording.duration(HUNG_EXIT_AFTER_S)
+            self._say(
+                f"rank {rank.state.rank} was killed: its script had ended, but after {waited} it had not."
+            )
+
+    def _report_stall(self) -> None:
+        """For all ranks at once, so that a large job in a standstill doesn't flood its coordinator."""
+        if (now := time.monotonic()) - self._stall_reported_at >= _STALL_REPORT_EVERY_S:
+            self._stall_reported_at = now
+            self.report("stall", attempt=self._attempt, waited_s=max(r.waited_s for r in self.ranks.values()))
 
     def take_from_keeper(self, message: Json) -> None:
         match message["type"]:
@@ -157,6 +162,10 @@ class Node:
             self.report(
                 "ended", attempt=self._attempt, rank=state.rank, failed=has_failed(state), gone=state.gone
             )
+        elif kind == "pulse" and rank.waited_s >= 0.5:
+            self._report_stall()
+        elif kind == "finalizing":
+            self._tasks.start(self._see_out(rank))
         elif kind == "connected" and self._stop_requested:
             rank.tell("stop")
         elif kind == "crashed" and state.log:

@@ -60,9 +60,11 @@ class Peer:
 
     def beat(self, interval_s: float, *, suspended: bool) -> float:
         """Send a heartbeat, and tell how long the peer has been silent while this process was awake."""
+        if self.link.own_address is None:  # the peer is in this process
+            return 0.0
         self.send("beat")
         now = time.monotonic()
-        if suspended or self.link.own_address is None:
+        if suspended:
             self._silent_s = 0.0
         elif self.link.heard_at > self._checked_at:
             self._silent_s = min(now - self.link.heard_at, 2 * interval_s)

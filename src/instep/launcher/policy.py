@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from instep import STOPPED
 from instep.diagnosis.evidence import RankState
-from instep.diagnosis.verdict import STOPPED, Verdict, blame, cause, has_failed
+from instep.diagnosis.verdict import Verdict, blame, cause, has_failed
 from instep.launcher.plan import Settings
 
 

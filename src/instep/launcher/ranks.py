@@ -7,13 +7,13 @@ import itertools
 import json
 import linecache
 import signal
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import psutil
 
+from instep import STOPPED
 from instep.codec import Json, decode
 from instep.diagnosis import tracebacks
 from instep.diagnosis.evidence import Collective, Error, Frame, RankState, Stack
@@ -23,6 +23,7 @@ from instep.worker.probe import STACK_SIGNAL
 
 ANSWER_WITHIN_S = 0.6
 _FLAGS = ("count", "waiting", "patient", "debugging", "stop_asked", "stop_agreed")
+_MEASURE_FOR_S = 0.4
 _MOST_DUMP = 1 << 17
 
 
@@ -30,7 +31,7 @@ class Rank:
     def __init__(self, state: RankState, watched: bool, report: Callable[["Rank", Json], None]) -> None:
         self.state = state if watched else replace(state, condition="unwatched")
         self.waited_s = 0.0
-        self._finalizing_since: float | None = None
+        self._finalizing = False
         self._exit_hung = False
         self._report = report
         self._process: psutil.Process | None = None
@@ -41,8 +42,7 @@ class Rank:
         self._question = itertools.count(1)
         self._answered = 0
         self._dump = ""
-        self._waits: collections.deque[bool] = collections.deque(maxlen=40)
-        self._cpu_samples: collections.deque[tuple[float, float]] = collections.deque(maxlen=3)
+        self._waits: collections.deque[bool] = collections.deque(maxlen=30)
         self._oom_kills = autopsy.oom_kills()
         self._finding = ""
 
@@ -50,7 +50,6 @@ class Rank:
         self.state = replace(self.state, pid=pid)
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
-        self.sample_cpu()
 
     def tell(self, kind: str, **fields: object) -> None:
         if self._probe is not None and not self._probe.is_closing():
@@ -111,8 +110,9 @@ class Rank:
         if "Fatal Python error" in self._dump:
             state = replace(state, stack=_with_code(tracebacks.dumped_stack(self._dump)))
             self._report(self, {"type": "crashed", "dump": self._dump})
-        # Being killed while cleaning up after a failure changes nothing about the failure.
-        if meant is not None and code < 0 and (meant != 0 or self._exit_hung):
+        # Being killed while cleaning up changes nothing about a failure, nor about a stop that has been saved.
+        saved = meant == STOPPED and self._finalizing
+        if meant is not None and code < 0 and (meant not in (0, STOPPED) or saved or self._exit_hung):
             code = meant
         finding = self._finding or autopsy.finding(code, self._oom_kills)
         self.state = replace(state, exit_code=code, gone=True, error=error, stderr_tail=tail, finding=finding)
@@ -120,19 +120,10 @@ class Rank:
         self._changes.notify()
         self._report(self, {"type": "exited"})
 
-    def finalizing_s(self) -> float:
-        """How long the interpreter has been shutting down, after the last exit handler."""
-        return 0.0 if self._finalizing_since is None else time.monotonic() - self._finalizing_since
-
     def kill_hung_exit(self) -> None:
         """The script's exit status stands."""
         self._exit_hung = True
         self.signal(signal.SIGKILL)
-
-    def sample_cpu(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            if self._process is not None:
-                self._cpu_samples.append((time.monotonic(), sum(self._process.cpu_times()[:2])))
 
     async def survey(self, *, deep: bool) -> RankState:
         condition = self.state.condition
@@ -150,16 +141,20 @@ class Rank:
             condition=state.condition if state.gone else condition,
             stack=_with_code(state.stack),
             waiting_share=sum(self._waits) / len(self._waits) if self._waits else None,
-            **self._load(),
         )
 
-    def _load(self) -> dict[str, Any]:
+    async def measure(self) -> RankState:
+        """A survey that also tells what the rank uses, which takes a moment."""
+        load: dict[str, Any] = {}
         with contextlib.suppress(psutil.Error):
-            if self._process is not None and self._cpu_samples and not self.state.gone:
-                then, used = self._cpu_samples[0]
-                share = (sum(self._process.cpu_times()[:2]) - used) / max(time.monotonic() - then, 0.01)
-                return {"cpu_percent": round(100 * share), "memory_bytes": self._process.memory_info().rss}
-        return {}
+            if self._process is not None and not self.state.gone:
+                self._process.cpu_percent()
+                await asyncio.sleep(_MEASURE_FOR_S)
+                load = {
+                    "cpu_percent": self._process.cpu_percent(),
+                    "memory_bytes": self._process.memory_info().rss,
+                }
+        return replace(await self.survey(deep=False), **load)
 
     def _status(self) -> str:
         with contextlib.suppress(psutil.Error):
@@ -198,7 +193,7 @@ class Rank:
             self.state = replace(self.state, exit_code=message["exit_code"])
             self.waited_s = 0.0
         elif kind == "finalizing":
-            self._finalizing_since = time.monotonic()
+            self._finalizing = True
         self._changes.notify()
         self._report(self, message)
 

@@ -36,26 +36,28 @@ class Observer:
         self._progress: object = None
         self._seen_at = time.monotonic()
         self._still_s = 0.0
+        self.waited_s = 0.0
 
     def pulse(self) -> Json:
-        """A cheap look, taken several times a second."""
+        """A cheap look, taken about once a second."""
         frames = self._frames()
         counts = self._recorder.counts()
         counts += [(channel.entered, channel.finished) for channel in activity.channels]
         unrecorded = _unrecorded_wait(frames)
         progress, now = (counts, unrecorded), time.monotonic()
         # Time in which this thread did not run, as after Ctrl-Z, is not time spent waiting.
-        self._still_s = self._still_s + min(now - self._seen_at, 1.0) if progress == self._progress else 0.0
+        self._still_s = self._still_s + min(now - self._seen_at, 1.5) if progress == self._progress else 0.0
         self._progress, self._seen_at = progress, now
         state = activity.state
         waiting = bool(unrecorded) or any(begun > max(completed, 0) for begun, completed in counts)
         if state.patient:
             self._still_s = 0.0
+        self.waited_s = self._still_s if waiting else 0.0
         return {
             "stack": _stack(frames),
             "count": sum(max(begun, 0) for begun, _ in counts),
             "waiting": waiting,
-            "waited_s": self._still_s if waiting else 0.0,
+            "waited_s": self.waited_s,
             "patient": state.patient > 0,
             "debugging": any(frame.f_code.co_filename.endswith(_DEBUGGERS) for frame, _ in frames),
             "stop_asked": state.stop_asked,

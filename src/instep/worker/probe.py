@@ -15,7 +15,7 @@ from instep import activity
 from instep.worker import linux
 from instep.worker.observe import Json, Observer
 
-PULSE_S = 0.25
+_QUICK_PULSE_S, _STEADY_PULSE_S = 0.25, 1.0
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG + 3) - 3
 """Makes faulthandler dump the stacks, which works even while the GIL is held."""
 
@@ -35,7 +35,8 @@ class Probe:
         self._watched = dict(watched)
         self._lock = threading.RLock()
         self._active = True
-        self._ended_by: BaseException | None = None
+        self._pulses = 0
+        self._environment: dict[bytes, bytes] = {}
         self.has_terminal = threading.Event()
 
     def start(self) -> None:
@@ -77,7 +78,7 @@ class Probe:
         poller.register(self._socket, select.POLLIN)
         pending = b""
         while self._active:
-            if poller.poll(PULSE_S * 1000):
+            if poller.poll(self._pause_s() * 1000):
                 try:
                     received = self._socket.recv(4096)
                 except OSError:
@@ -93,9 +94,16 @@ class Probe:
                     if self._active:
                         self._answer(json.loads(request))
 
+    def _pause_s(self) -> float:
+        """Each pulse takes the GIL for a moment, so they are quick only at the start and as a wait begins."""
+        young = self._pulses < 20 or 0 < self._observer.waited_s < 5
+        # Uneven, so that pulses don't fall in step with the training loop and see only one part of it.
+        return (_QUICK_PULSE_S if young else _STEADY_PULSE_S) * (0.8 + self._pulses * 0.618 % 1 * 0.4)
+
     def _answer(self, request: Json) -> None:
         match request["type"]:
             case "pulse":
+                self._pulses += 1
                 self._check_variables()
                 self.send("pulse", view=self._observer.pulse())
             case "snapshot":
@@ -106,6 +114,10 @@ class Probe:
                 self.has_terminal.set()
 
     def _check_variables(self) -> None:
+        environment = getattr(os.environ, "_data", None)  # comparing this costs a hundredth of the look-ups
+        if not self._watched or environment == self._environment:
+            return
+        self._environment = dict(environment or {})
         for name in [name for name, value in self._watched.items() if os.environ.get(name) != value]:
             del self._watched[name]
             self.send("variable", name=name)
