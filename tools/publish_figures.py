@@ -1,4 +1,4 @@
-"""Rewrites the tables and plots of docs/performance.md from the results of the benchmarks.
+"""Rewrites the tables and plots of docs/performance.md, and the README's headline table, from benchmark results.
 
 python tools/publish_figures.py bench.json [more.json ...] --hosts hosts.json
 
@@ -17,7 +17,14 @@ from instep.bench import results
 from instep.bench.figures import HEADINGS, Figure, cells
 from instep.codec import decode
 
-BLOCK = re.compile(r"(<!-- figures: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- figures: ?([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+HEADLINES = {
+    "start": ("command to first step", "memory of 8"),
+    "allreduce": ("all-reduce of 64 KiB, 2 ranks$", "all-reduce of 16 MiB, 2 ranks$"),
+    "steps": (r"\w+$", "wide, shard_optimizer"),
+    "recovery": ("crash", "throughput"),
+}
+"""Patterns for the names of the figures that the README shows."""
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#e69f00", "#009e73", "#999999"
 
 
@@ -31,6 +38,23 @@ def table(suite):
     lines = [row(words[column] for column in used) for words in [HEADINGS, ["---"] * len(HEADINGS), *rows]]
     notes = [*suite["notes"], *["This suite did not finish."] * bool(suite["error"])]
     return "\n\n".join(["\n".join(lines)] * bool(rows) + notes)
+
+
+def headline(suites):
+    chosen = {}
+    for name, patterns in HEADLINES.items():
+        for figure in suites[name]["figures"]:
+            if any(re.match(pattern, figure.name) for pattern in patterns):
+                chosen.setdefault(f"training step, {figure.name}" if name == "steps" else figure.name, figure)
+    rows = [(name, *cells(figure)[1:4]) for name, figure in chosen.items()]
+    return "\n".join(map(row, [HEADINGS[:4], ["---"] * 4, *rows]))
+
+
+def rewrite(page, blocks):
+    """Returns the names of the blocks that stay as they were."""
+    text = BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}" if m[2] in blocks else m[0], page.read_text())
+    page.write_text(text)
+    return [found[2] for found in BLOCK.finditer(text) if found[2] not in blocks]
 
 
 def loses(figure):
@@ -165,13 +189,14 @@ def main():
         runs.append(f"- {document['date']}, {names}: {results.describe(document['machine'])}.{caveat}")
     blocks = {name: table(suite) for name, suite in suites.items()}
     blocks |= {"machine": "\n".join(runs), "shortfalls": shortfalls(suites)}
-    page = options.docs / "performance.md"
-    text = BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}" if m[2] in blocks else m[0], page.read_text())
-    page.write_text(text)
+    stale = rewrite(options.docs / "performance.md", blocks)
+    readme = options.docs.parent / "README.md"
+    if readme.exists() and HEADLINES.keys() <= suites.keys():
+        rewrite(readme, {"headline": headline(suites)})
     for name in PLOTS:
         if name in suites and suites[name]["figures"]:
             draw(name, suites[name]["figures"], options.docs / "images" / f"{name}.png")
-    if stale := [found[2] for found in BLOCK.finditer(text) if found[2] not in blocks]:
+    if stale:
         print(f"No results for {', '.join(stale)}: those tables stay, and the summary leaves them out.")
 
 

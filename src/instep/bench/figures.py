@@ -71,7 +71,7 @@ def quickest(times: Mapping[str, Sequence[float]], labels: Sequence[str], scale:
 
 
 def to_json(figure: Figure) -> Json:
-    found = encode(figure) | {"score": figure.score, "met": figure.met}
+    found: Json = encode(figure) | {"score": figure.score, "met": figure.met}
     for key, one in (("ours", figure.ours), ("peer", figure.peer)):
         if one is not None:
             found[key] |= {"median": one.median, "quartiles": one.quartiles}

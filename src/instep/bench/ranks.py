@@ -23,6 +23,8 @@ from instep.codec import Json
 from instep.ddp import allocator
 
 _SAMPLES_A_LINE = 100
+_SETTLE_S = 5.0
+"""A rank is watched more closely in its first seconds."""
 
 
 def steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
@@ -88,6 +90,7 @@ def watched(model: str, driver: int, windows: int, seconds: float) -> Json:
     probes = functools.partial(usage.thread_cpu_s, "instep.worker.probe")
     if "INSTEP_RUN" in os.environ and not probes():
         raise instep.InstepError("The launcher's thread was not found in this rank, so its cost is unknown.")
+    race({"step": trainer.step}, _SETTLE_S if probes() else 0, 1)
     times: dict[str, list[float]] = {"step": [], "share": []}
     for _ in range(windows):
         start, before_s = time.perf_counter(), sum(probes()) + sum(map(usage.cpu_s, watchers))
@@ -112,7 +115,7 @@ def sweep(model: str, batch_sizes: list[int], backends: list[str], seconds: floa
                 for way in ("instep", "DDP", "tuned DDP"):
                     trainer = Trainer(work, way, group) if instep.rank() < size else None
                     trainers[f"{size}/{backend}/{way}"] = trainer
-    times = {}
+    times: dict[str, list[float]] = {}
     for batch in batch_sizes or sorted({max(1, work.batch_size // 4), work.batch_size, work.batch_size * 4}):
         for trainer in filter(None, trainers.values()):
             trainer.take_batch(batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -57,7 +57,8 @@ _WRAPPERS: dict[str, Callable[[nn.Module, Group], nn.Module]] = {
     "DDP": _stock,
     "tuned DDP": lambda model, group: _stock(model, group, **_TUNED),
     "DDP with shm_hook": lambda model, group: _stock(model, group, instep.shm_hook, **_TUNED),
-    "DDP with bf16 hook": lambda model, group: _stock(model, group, bf16_compress_hook, **_TUNED),
+    # As many bytes as torch's hook for bfloat16, which refuses to run without NCCL.
+    "DDP with fp16 hook": lambda model, group: _stock(model, group, fp16_compress_hook, **_TUNED),
 }
 _SHARDED: dict[str, tuple[str, Callable[[list[nn.Parameter]], torch.optim.Optimizer]]] = {
     "shard_optimizer": ("instep", lambda params: instep.shard_optimizer(torch.optim.AdamW, params, **_ADAMW)),

@@ -4,12 +4,12 @@ import json
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import click
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
@@ -85,7 +85,7 @@ def command(names: tuple[str, ...], **given: Any) -> int:
         for name in chosen:
             outcomes[name] = results.Outcome()
             try:
-                with _progress(name, chosen):
+                with _Bar(name, chosen, setup.quick):
                     outcomes[name].collect(findings(name, setup))
             finally:
                 _show(screen, name, outcomes[name])
@@ -110,7 +110,7 @@ def _setup(given: dict[str, Any]) -> Setup:
         raise UsageError(
             "instep bench starts its own jobs. Start it once: with --hosts, or in a Slurm allocation."
         )
-    chosen = {name: given[name] or () for name in ("models", "batch_sizes", "backends")}
+    chosen: dict[str, Any] = {name: given[name] or () for name in ("models", "batch_sizes", "backends")}
     quick, cpu = bool(given["quick"]), bool(given["cpu"])
     if not isinstance(placement, Local):
         return Setup(quick, cpu, hosts=tuple(_words(given)), **chosen)
@@ -153,18 +153,26 @@ def _without_effect(given: dict[str, Any], setup: Setup, chosen: list[str]) -> I
         yield "-x, --env-file, --ssh and --srun-args have no effect on one machine. Export variables instead."
 
 
-def _progress(name: str, chosen: list[str]) -> Progress:
-    screen = Console(stderr=True)
-    if not screen.is_terminal:
-        say(f"measuring {SUITES[name].summary}")
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    # Drawing takes CPU time from what is measured.
-    bar = Progress(
-        *columns, console=screen, refresh_per_second=1, transient=True, disable=not screen.is_terminal
-    )
-    shares = [SUITES[one].rough_s for one in chosen]
-    bar.add_task(name, total=sum(shares), completed=sum(shares[: chosen.index(name)]))
-    return bar
+class _Bar(Progress):
+    """Moves with the clock through a suite's share, and waits near its end if the suite takes longer."""
+
+    def __init__(self, name: str, chosen: list[str], quick: bool) -> None:
+        screen = Console(stderr=True)
+        if not screen.is_terminal:
+            say(f"measuring {SUITES[name].summary}")
+        shares = [SUITES[one].rough_s / (3 if quick else 1) for one in chosen]
+        self._before, self._share = sum(shares[: chosen.index(name)]), shares[chosen.index(name)]
+        columns = TextColumn(name), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        # Drawing takes CPU time from what is measured.
+        super().__init__(
+            *columns, console=screen, refresh_per_second=1, transient=True, disable=not screen.is_terminal
+        )
+        self.add_task(name, total=sum(shares))
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.tasks:
+            task.completed = self._before + min(task.elapsed or 0, 0.95 * self._share)
+        return super().get_renderables()
 
 
 def _show(screen: Console, name: str, outcome: results.Outcome) -> None:

@@ -11,14 +11,12 @@ _LAUNCHERS = ("instep", "torchrun")
 
 
 def run(setup: jobs.Setup) -> Findings:
-    watched = {"kind": "watched", "model": "cnn", "driver": os.getpid(), "seconds": setup.pick(2, 1)}
-    watched["windows"] = setup.pick(2, 1)
-    shares: dict[str, list[float]] = {launcher: [] for launcher in _LAUNCHERS}
-    steps: dict[str, list[float]] = {launcher: [] for launcher in _LAUNCHERS}
-    for launcher in jobs.in_turns(_LAUNCHERS, setup.pick(2, 1)):
+    watched = {"kind": "watched", "model": "cnn", "driver": os.getpid(), "seconds": 2}
+    watched["windows"] = setup.pick(3, 1)
+    shares, steps = {}, {}
+    for launcher in _LAUNCHERS:
         [result] = jobs.measure(jobs.local(launcher, 2), [watched], env=jobs.ALIKE)
-        shares[launcher] += result["times"]["share"]
-        steps[launcher] += result["times"]["step"]
+        shares[launcher], steps[launcher] = result["times"]["share"], result["times"]["step"]
     ours, theirs = (series(launcher, shares[launcher], 100) for launcher in _LAUNCHERS)
     yield Figure("watching: CPU time as a share of step time", "%", ours, theirs, "value", at_most=1)
     ours, theirs = (series(launcher, steps[launcher], 1e3) for launcher in _LAUNCHERS)

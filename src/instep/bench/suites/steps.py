@@ -23,7 +23,7 @@ def run(setup: jobs.Setup) -> Findings:
         if in_shared_memory:
             ways.append("DDP with shm_hook")
         if model == "wide":
-            ways += ["instep bf16", "DDP with bf16 hook"] if setup.elsewhere else ["shard_optimizer", *ZERO]
+            ways += ["instep bf16", "DDP with fp16 hook"] if setup.elsewhere else ["shard_optimizer", *ZERO]
         pace = {"seconds": setup.pick(_SECONDS[model], 0), "rounds": setup.pick(5, 2)}
         tasks.append({"kind": "steps", "model": model, "ways": ways, **pace})
     for result in jobs.measure(setup.place(), tasks, cpu=setup.cpu):
@@ -51,7 +51,7 @@ def figures(result: Json) -> Iterator[Figure]:
         yield against("DDP with shm_hook", stock)
     if "instep bf16" in times:
         yield against("instep bf16", stock, None if one_host else 1.5)
-        yield against("instep bf16", quickest(times, ["DDP with bf16 hook"], 1e3))
+        yield against("instep bf16", quickest(times, ["DDP with fp16 hook"], 1e3))
     if "shard_optimizer" in times:
         yield against("shard_optimizer", stock, 1.5)
         yield against("shard_optimizer", quickest(times, ZERO, 1e3), 1.5)
