@@ -48,7 +48,8 @@ class Training:
         self.launches += 1
         with open(self.folder / "output", "a") as output:
             streams = {"stdout": output, "stderr": subprocess.STDOUT}
-            self.launcher = self.cluster.popen("head", self.command, cwd=self.folder, **streams)
+            env = {"OMP_NUM_THREADS": 1}  # the hosts share one machine's cores
+            self.launcher = self.cluster.popen("head", self.command, cwd=self.folder, env=env, **streams)
 
     def records(self):
         texts = [path.read_text() for path in self.folder.glob("seen-*")]

@@ -27,19 +27,18 @@ def waits(number=7, op="all_reduce", group="nccl 0", ranks=(), unfinished=True):
 
 
 @pytest.mark.parametrize(
-    ("chain", "cause"),
+    ("message", "cause"),
     [
-        (["ConnectionResetError: [Errno 104] Connection reset by peer"], "own"),
-        (["TimeoutError: the download timed out"], "own"),
-        (["torch.OutOfMemoryError: CUDA out of memory"], "own"),
-        (["torch.distributed.DistBackendError: NCCL error: ncclRemoteError: remote process exited"], "peer"),
-        (["torch.distributed.DistStoreError: wait timeout after 1000ms"], "timeout"),
-        (["instep.errors.PeerLost: rank 1 ended", "RuntimeError: the step failed"], "peer"),
-        (["KeyError: 'id'", "instep.errors.PeerLost: rank 1 ended"], "own"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", "own"),
+        ("TimeoutError: the download timed out", "own"),
+        ("torch.OutOfMemoryError: CUDA out of memory", "own"),
+        ("torch.distributed.DistBackendError: NCCL error: ncclRemoteError: remote process exited", "peer"),
+        ("torch.distributed.DistStoreError: wait timeout after 1000ms", "timeout"),
+        ("instep.errors.PeerLost: rank 1 ended", "peer"),
     ],
 )
-def test_an_error_is_the_ranks_own_unless_a_transport_says_otherwise(chain, cause):
-    assert cause_of(chain) == cause
+def test_an_error_is_the_ranks_own_unless_a_transport_says_otherwise(message, cause):
+    assert cause_of(message) == cause
 
 
 def test_a_rank_aborted_by_nccls_watchdog_is_a_victim():
@@ -49,7 +48,9 @@ def test_a_rank_aborted_by_nccls_watchdog_is_a_victim():
 
 
 def test_a_victim_that_was_handling_a_harmless_error_is_not_blamed_for_it():
-    victim = RankState(0, "a", exit_code=1, error=Error("StopIteration", "", buried=True))
+    victim = RankState(
+        0, "a", exit_code=1, error=Error("lost", "", "peer"), earlier=Error("StopIteration", "")
+    )
     assert judge([victim, RankState(1, "a", exit_code=-9)], order=[0, 1]).culprit.rank == 1
 
 

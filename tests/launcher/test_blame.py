@@ -232,3 +232,57 @@ def test_a_huge_error_with_escape_codes_fits_the_screen_as_plain_text(jobs):
 def test_a_syntax_error_is_shown(jobs):
     jobs.script("import torch\nprint(")
     assert "SyntaxError" in jobs.run("-n 2", status=1).report["culprit"]["summary"]
+
+
+def test_training_inside_an_except_block_is_not_blamed_on_that_exception(jobs):
+    jobs.script(
+        GLOO,
+        """
+        import datetime
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        try:
+            open("no checkpoint")
+        except FileNotFoundError:
+            if rank == 1: time.sleep(600)
+            dist.barrier(group)
+        """,
+    )
+    assert jobs.run("-n 2", status=1).culprit == (1, "hang")
+
+
+def test_a_slow_excepthook_does_not_hide_the_exception(jobs):
+    jobs.script(
+        GLOO,
+        """
+        if rank == 1:
+            sys.excepthook = lambda *_: (dist.destroy_process_group(), time.sleep(600))
+            raise KeyError("id")
+        dist.barrier()
+        """,
+    )
+    assert jobs.run("-n 2", status=1).culprit == (1, "exception")
+
+
+def test_a_victim_that_logs_its_lost_connection_and_exits_is_not_blamed(jobs):
+    jobs.script(
+        GLOO,
+        """
+        try:
+            assert rank == 0
+            dist.barrier()
+        except Exception as error:
+            print("training failed:", error, file=sys.stderr)
+        dist.destroy_process_group()
+        time.sleep(0.3 * rank)
+        sys.exit(3 + rank)
+        """,
+    )
+    assert jobs.run("-n 2", status=4).culprit == (1, "exit")
+
+
+@pytest.mark.parametrize("file", ["", "open('faults', 'w')"])
+def test_a_script_that_enables_faulthandler_still_dies_of_sigabrt(jobs, file):
+    jobs.script(
+        PLAIN, f"import faulthandler; faulthandler.enable({file})\nos.kill(os.getpid(), 6)\ntime.sleep(600)"
+    )
+    assert jobs.run("-n 1", status=134).culprit == (0, "signal")

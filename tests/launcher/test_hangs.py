@@ -174,3 +174,11 @@ def test_only_the_owner_gets_an_answer(jobs):
     assert door.ask(address, "summary")["state"] == "running"
     job.signal(signal.SIGTERM)
     job.finish(143)
+
+
+def test_a_hang_in_a_thread_that_outlives_the_main_one(jobs):
+    jobs.script(
+        GLOO,
+        "import threading\nthreading.Thread(target=(lambda: time.sleep(600)) if rank else dist.barrier).start()",
+    )
+    assert jobs.run("-n 2 --hang-timeout 1", status=1).culprit == (1, "hang")

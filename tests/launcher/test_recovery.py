@@ -125,3 +125,33 @@ def test_a_save_that_goes_wrong_is_a_failure(jobs, save, status, words):
     job.signal(signal.SIGTERM)
     assert job.finish(status).culprit[0] == 1
     assert words in job.report["culprit"]["summary"]
+
+
+def test_an_error_in_a_scripts_own_last_save_is_shown(jobs):
+    jobs.script(
+        PLAIN, "signal.signal(15, lambda *_: open('no/such/folder', 'w'))\nprint('ready'); time.sleep(600)"
+    )
+    job = jobs.start("-n 1")
+    job.wait_for("ready")
+    job.signal(signal.SIGTERM)
+    assert "rank 0 failed while it was stopping" in job.finish(143).err
+    assert "FileNotFoundError" in job.err
+
+
+def test_a_program_under_a_wrapper_gets_the_time_to_save(jobs):
+    save = "signal.signal(15, lambda *_: (time.sleep(1), print('saved'), sys.exit()))\n"
+    jobs.script(PLAIN, save, "print('ready'); time.sleep(600)")
+    job = jobs.start("-n 1 --grace 0.2 -c", "sh", "-c", "python3 train.py; echo")
+    job.wait_for("ready")
+    job.signal(signal.SIGTERM)
+    assert "saved" in job.finish(143).out
+
+
+def test_the_culprits_exit_handlers_run_before_a_restart(jobs):
+    jobs.script(
+        PLAIN,
+        ATTEMPT,
+        "import atexit; atexit.register(lambda: (time.sleep(0.3), print('flushed')))\n",
+        "assert attempt",
+    )
+    assert jobs.run("-n 1 --max-restarts 1 --grace 60").out == "flushed\n" * 2

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 Cause = Literal["own", "peer", "timeout", "mismatch", "interrupt"]
+SUFFERED = ("peer", "timeout", "mismatch")
 
 # A lost connection to the user's own server is the rank's own error, so the transport has to be named too.
 _TRANSPORT = re.compile(
@@ -24,16 +25,8 @@ _OURS: dict[str, Cause] = {
 }
 
 
-def cause_of(errors: list[str]) -> Cause:
-    """Classify a chain of "Type: message" texts, first raised first.
-
-    The first one decides: a clean-up that trips over a broken group does not excuse the error before it, and
-    wrapping a lost connection in another exception does not make it this rank's fault.
-    """
-    return _cause(errors[0]) if errors else "own"
-
-
-def _cause(text: str) -> Cause:
+def cause_of(text: str) -> Cause:
+    """Classify an exception's "Type: message", or what a rank printed about one."""
     if ours := _OURS.get(text.partition(":")[0]):
         return ours
     if _TRANSPORT.search(text):
@@ -49,4 +42,4 @@ def _cause(text: str) -> Cause:
 def cause_of_abort(stderr_tail: str) -> Cause:
     """Gloo and NCCL abort the process on errors in their own threads, and say why on standard error."""
     _, found, reason = stderr_tail.rpartition("terminate called")
-    return _cause(reason) if found else "own"
+    return cause_of(reason) if found else "own"

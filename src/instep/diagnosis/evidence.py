@@ -60,8 +60,6 @@ class Error:
     cause: Cause = "own"
     exit_code: int | None = None
     """Set where the error is a SystemExit."""
-    buried: bool = False
-    """The rank was handling this error when a collective failed, so it may have been a harmless one."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,8 @@ class RankState:
     gone: bool = False
     error: Error | None = None
     """What ended the script or, while `exit_code` is None, what it is handling."""
+    earlier: Error | None = None
+    """An error of its own that it was handling when a collective failed: the real cause, or a harmless one."""
     stack: Stack = ()
     collectives: tuple[Collective, ...] = ()
     condition: Literal["running", "stopped", "silent", "unwatched", "unreachable"] = "running"

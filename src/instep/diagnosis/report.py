@@ -69,6 +69,9 @@ def describe(verdict: Verdict, states: Sequence[RankState], attempt: int, after_
     else:
         who = f"rank {culprit.rank} ({culprit.host}, pid {culprit.pid})"
         lines = [f"{who} {_deed(verdict)} after {wording.duration(after_s)}", *_evidence(verdict)]
+    final = next((state for state in states if state.rank == culprit.rank), culprit)
+    if final.finding and verdict.kind != "signal":
+        lines.append(final.finding)
     if same:
         lines.append(f"{wording.ranks(same)} raised the same error")
     accounted = {*same, *victims, *(state.rank for state, _ in verdict.conflict)}
@@ -83,6 +86,15 @@ def describe(verdict: Verdict, states: Sequence[RankState], attempt: int, after_
     )
     text = "\n".join(map(wording.printable, lines))
     return Failure(attempt, record, verdict.exit_code, text, round(after_s, 3), tuple(same), tuple(victims))
+
+
+def mishaps(states: Sequence[RankState]) -> str:
+    """For a job that was stopped: the first exception that a rank ran into meanwhile, perhaps in a last save."""
+    for state in states:
+        if (error := state.error) and error.cause == "own" and error.exit_code is None and state.exit_code:
+            lines = [f"rank {state.rank} failed while it was stopping:", *_shorten(error.traceback)]
+            return "\n".join(map(wording.printable, [*lines, f"log: {state.log}"]))
+    return ""
 
 
 def _deed(verdict: Verdict) -> str:

@@ -37,7 +37,7 @@ def error_in(stderr_tail: str) -> Error | None:
     starts = [found.start() for found in re.finditer(f"^{re.escape(_HEADING)}", text, re.MULTILINE)]
     if not starts or not (message := _last_error(text)):
         return None
-    return Error(summarise(message), text[starts[-1] :], cause_of([message]))
+    return Error(summarise(message), text[starts[-1] :], cause_of(message))
 
 
 def dumped_stack(dump: str) -> Stack:

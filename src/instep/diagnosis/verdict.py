@@ -63,14 +63,12 @@ def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
     failed = sorted(filter(has_failed, states), key=lambda state: place.get(state.rank, len(place)))
     standstill = find_standstill(states)
     if own := [state for state in failed if cause(state) == "own"]:
-        first = min(own, key=lambda state: state.error is not None and state.error.buried)
-        return _with_waiting(blame(first), standstill)
+        return _with_waiting(blame(own[0]), standstill)
 
     causes = {cause(state) for state in failed}
     # A culprit that is still in a `finally` block has closed its connections, but has not failed yet.
-    unwinding = [state for state in states if _is_unwinding(state)]
-    if unwinding and "timeout" not in causes:
-        return _with_waiting(blame(unwinding[0]), standstill)
+    if "timeout" not in causes and (unwinding := _unwinding(states)):
+        return _with_waiting(blame(unwinding), standstill)
     if standstill and standstill.conflict and not any(state.exit_code == 0 for state in standstill.absent):
         return judge_standstill(standstill)
     if "mismatch" in causes:
@@ -95,8 +93,8 @@ def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
 def judge_standstill(standstill: Standstill) -> Verdict:
     """Explain a job that has to end because ranks wait in vain."""
     if standstill.conflict:
-        if unwinding := [state for state, _ in standstill.conflict if _is_unwinding(state)]:
-            return _with_waiting(blame(unwinding[0]), standstill)
+        if unwinding := _unwinding([state for state, _ in standstill.conflict]):
+            return _with_waiting(blame(unwinding), standstill)
         summary = "; ".join(line.strip() for line in wording.conflict_lines(standstill.conflict))
         return Verdict(standstill.conflict[0][0], "mismatch", summary, conflict=standstill.conflict)
     first, collective = standstill.waiting[0]
@@ -132,8 +130,20 @@ def lost_node(first: RankState, reason: str) -> Verdict:
     return Verdict(first, "lost-node", f"host {first.host} was lost: {reason}")
 
 
-def _is_unwinding(state: RankState) -> bool:
-    return state.exit_code is None and state.error is not None and cause(state) == "own"
+def _unwinding(states: Sequence[RankState]) -> RankState | None:
+    """A rank that is cleaning up after an error of its own, with that as its error.
+
+    An error that every rank still in the game is handling is no cause: the training runs in an `except` block.
+    """
+    handled = [
+        (state, state.earlier or (state.error if state.exit_code is None and cause(state) == "own" else None))
+        for state in states
+        if state.exit_code != 0
+    ]
+    kinds = {error and error.summary.partition(":")[0] for _, error in handled}
+    if len(kinds) == 1 and len(states) > 1:
+        return None
+    return next((replace(state, error=error) for state, error in handled if error), None)
 
 
 def _with_waiting(verdict: Verdict, standstill: Standstill | None) -> Verdict:

@@ -176,6 +176,8 @@ class Agent:
                     self._tasks.start(self._survey(peer, message))
                 case "signal" | "end":
                     node.template.tell(message.pop("type"), **message)
+                case "hurry":
+                    node.hurry()
                 case "request_stop":
                     node.request_stop()
                 case "suspend":

@@ -131,7 +131,8 @@ class Attempt:
             if not self.is_ending:
                 self.end(None, self._settings.grace_s)
         elif not policy.stopped_by_forwarded(verdict, self.forwarded) and goes_on_after(verdict):
-            self.end(None, 0)
+            self._kill_at = time.monotonic()
+            self.tell("hurry")
         else:
             if verdict.kind == "exception":  # let the ranks that are about to raise the same get there
                 waiting = {state.rank for state, _ in verdict.waiting}

@@ -76,7 +76,7 @@ class Capture:
         }
         self._cutters = {stream: LineCutter() for stream in self._files}
         self._dropped = False
-        self.tail = b""
+        self._tail = b""
         self.readers: dict[int, int] = {}
         """The stream that each open descriptor carries."""
         self.writers: dict[int, int] = {}
@@ -110,8 +110,13 @@ class Capture:
                 self._emit(stream, Piece.LINES, self._cutters[stream].close())
                 continue
             if stream == STDERR:
-                self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+                self._tail = (self._tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
             self._emit(stream, Piece.LINES, self._cutters[stream].feed(data))
+
+    def last_words(self) -> str:
+        """The end of all that the rank has written to standard error so far."""
+        self.read()
+        return self._tail.decode(errors="replace")
 
     def tick(self, now: float) -> None:
         for stream, cutter in self._cutters.items():

@@ -10,7 +10,7 @@ from dataclasses import replace
 from instep import STOPPED
 from instep.codec import Json, encode
 from instep.diagnosis import wording
-from instep.diagnosis.report import Culprit, Failure, Report, describe
+from instep.diagnosis.report import Culprit, Failure, Report, describe, mishaps
 from instep.diagnosis.verdict import Verdict
 from instep.launcher import policy, runs, seating
 from instep.launcher.attempt import Attempt, Result
@@ -220,7 +220,7 @@ class Coordinator:
             self._release(member, STOPPED if ending == Over("stopped", STOPPED) else 128 + signal.SIGTERM)
         if isinstance(ending, Over):
             if final or not (leavers or self._resizing) or ending.outcome == "success":
-                return self._report(ending)
+                return self._report(ending, mishaps(result.states))
             self._resizes += 1
             return None
         failure = describe(
@@ -248,7 +248,7 @@ class Coordinator:
     def _report(self, ending: Over | Failure, remark: str = "") -> Report:
         duration_s = time.time() - self._started
         if isinstance(ending, Failure):
-            outcome, culprit, text = "failed", ending.culprit, f"{ending.text}\n{remark}".strip()
+            outcome, culprit, text = "failed", ending.culprit, ending.text
         else:
             outcome, culprit, text = ending.outcome, None, f"finished after {wording.duration(duration_s)}"
             if outcome == "stopped":
@@ -270,7 +270,7 @@ class Coordinator:
             command=self._command(),
             started=started,
             duration_s=round(duration_s, 3),
-            text=text,
+            text=f"{text}\n{remark}".strip(),
         )
 
     def _command(self) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ _TICK_S = 0.1
 class _Ending:
     kill_at: float
     grace_s: float
+    """What is left gets this long once the ranks are gone."""
+    wrapped: bool
     told: set[int] = field(default_factory=set)
     killing_since: float | None = None
 
@@ -119,6 +121,8 @@ class Keeper:
                 tree.send(tree.descendants(), request["signal"])
             case "end":
                 self._end(request["signal"], request["within_s"], request.get("sparing", ()))
+            case "tail" if request["rank"] in self._captures:
+                self.send("tail", rank=request["rank"], tail=self._captures[request["rank"]].last_words())
             case "quit":
                 self._quitting = True
         return None
@@ -165,9 +169,7 @@ class Keeper:
         ended, self._has_children = tree.reap()
         for pid, code in ended:
             if (rank := self._living.pop(pid, None)) is not None:
-                capture = self._captures[rank]
-                capture.read()
-                self.send("exited", rank=rank, code=code, tail=capture.tail.decode(errors="replace"))
+                self.send("exited", rank=rank, code=code, tail=self._captures[rank].last_words())
 
     def _signal_ranks(self, number: int, sparing: Any = ()) -> None:
         """Only Ctrl-C goes to a rank's children too. A stop signal would kill the loader that a save needs."""
@@ -181,7 +183,10 @@ class Keeper:
         if number is not None:
             self._signal_ranks(number, sparing)
         kill_at = min(time.monotonic() + within_s, self._ending.kill_at if self._ending else math.inf)
-        self._ending = self._ending or _Ending(kill_at, self._config["grace_s"])
+        grace_s = 0 if number == signal.SIGKILL else self._config["grace_s"]
+        # A wrapper script dies of the signal at once, and then its child is the one that needs time to save.
+        wrapped = self._config["kind"] == "command" and within_s > grace_s > 0
+        self._ending = self._ending or _Ending(kill_at, grace_s, wrapped)
         self._ending.kill_at = kill_at
 
     def _press_on(self) -> None:
@@ -189,7 +194,7 @@ class Keeper:
         if (ending := self._ending) is None:
             return
         now = time.monotonic()
-        if not self._living:
+        if not self._living and not ending.wrapped:
             ending.kill_at = min(ending.kill_at, now + ending.grace_s)
         if not self._has_children:
             self._clear([])
@@ -201,8 +206,9 @@ class Keeper:
                 now - ending.killing_since
             ):
                 self._clear(tree.describe_unkillable(left))
-        elif not self._living or now >= ending.kill_at - ending.grace_s / 2:
-            fresh = [p for p in tree.descendants() if p.pid not in ending.told and p.pid not in self._living]
+        elif (late := now >= ending.kill_at - ending.grace_s / 2) or not self._living:
+            left = tree.descendants(only_children=ending.wrapped and not late)
+            fresh = [p for p in left if p.pid not in ending.told and p.pid not in self._living]
             ending.told.update(process.pid for process in fresh)
             tree.send((process for process in fresh if not tree.is_janitor(process)), signal.SIGTERM)
 

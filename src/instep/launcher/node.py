@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -42,7 +43,7 @@ class Node:
         self.changes = Changes()
         self._tasks = Tasks()
         self._attempt = -1
-        self._stop_requested = False
+        self._stop_requested = self._hurried = False
         self._unreported_exits = 0
         self._stall_reported_at = 0.0
         self._debugging: set[int] = set()
@@ -67,7 +68,7 @@ class Node:
         settings, program = self._plan.settings, self._plan.program
         self.folder = self.folder or RunFolder(seat.run, settings.log_dir)
         self._attempt, self._stop_requested, self.cleared = seat.attempt, seat.stop_requested, False
-        self.ranks, places = {}, []
+        self.ranks, places, self._hurried = {}, [], False
         shared = variables.for_seat(self._env, seat)
         for index in range(self.nproc):
             rank, local_rank = seat.first_rank + index, seat.first_local_rank + index
@@ -94,6 +95,15 @@ class Node:
             self.ranks[rank] = Rank(state, program.kind != "command", self._take_from_rank)
         folder = self.folder.path and str(self.folder.path)
         self.template.tell("start", attempt=seat.attempt, ranks=places, folder=folder)
+
+    def hurry(self) -> None:
+        """End the attempt for a restart. A rank whose script is over may still run its exit handlers."""
+        self._hurried = True
+        over = [number for number, rank in self.ranks.items() if has_failed(rank.state)]
+        grace_s = self._plan.settings.grace_s
+        self.template.tell("end", signal=signal.SIGKILL, within_s=grace_s, sparing=over)
+        for rank in self.ranks.values():
+            rank.kill_if_cleaned_up()
 
     def request_stop(self) -> None:
         self._stop_requested = True
@@ -140,6 +150,9 @@ class Node:
             case "exited":
                 self._unreported_exits += 1
                 self._tasks.start(self.ranks[message["rank"]].exited(message["code"], message["tail"]))
+            case "tail":
+                self.ranks[message["rank"]].explain_exit(message["tail"])
+                self._report_end(self.ranks[message["rank"]].state)
             case "cleared":
                 self._tasks.start(self._clear(message["unkillable"]))
             case "note":
@@ -156,16 +169,17 @@ class Node:
 
     def _take_from_rank(self, rank: Rank, message: Json) -> None:
         state, kind = rank.state, message["type"]
-        if kind in ("ended", "exited"):
+        if kind == "ended" and state.error and state.error.exit_code and state.error.cause == "own":
+            self.template.tell("tail", rank=state.rank)
+        elif kind in ("ended", "exited"):
             self._unreported_exits -= kind == "exited"
-            self.changes.notify()
-            self.report(
-                "ended", attempt=self._attempt, rank=state.rank, failed=has_failed(state), gone=state.gone
-            )
+            self._report_end(rank.state)
         elif kind == "pulse" and rank.waited_s >= 0.5:
             self._report_stall()
         elif kind == "finalizing":
             self._tasks.start(self._see_out(rank))
+            if self._hurried:
+                rank.kill_if_cleaned_up()
         elif kind == "connected" and self._stop_requested:
             rank.tell("stop")
         elif kind == "crashed" and state.log:
@@ -181,6 +195,12 @@ class Node:
             # This also finds a debugger that was entered without breakpoint().
             self._debugging ^= {state.rank}
             self.report("debugger", rank=state.rank, prompting=state.rank in self._debugging)
+
+    def _report_end(self, state: RankState) -> None:
+        self.changes.notify()
+        self.report(
+            "ended", attempt=self._attempt, rank=state.rank, failed=has_failed(state), gone=state.gone
+        )
 
     def _say(self, text: str) -> None:
         if text not in self._said:

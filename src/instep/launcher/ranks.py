@@ -16,6 +16,7 @@ import psutil
 from instep import STOPPED
 from instep.codec import Json, decode
 from instep.diagnosis import tracebacks
+from instep.diagnosis.causes import SUFFERED, cause_of
 from instep.diagnosis.evidence import Collective, Error, Frame, RankState, Stack
 from instep.launcher import autopsy, tree
 from instep.launcher.changes import Changes
@@ -105,6 +106,7 @@ class Rank:
         await self._changes.until(lambda: not self._readers, 0.25)
         state, meant = self.state, self.state.exit_code
         error = state.error if meant is not None else None
+        state = replace(state, earlier=state.earlier if error else None)
         if state.condition == "unwatched" and code > 0:
             error = tracebacks.error_in(tail)
         if "Fatal Python error" in self._dump:
@@ -114,11 +116,22 @@ class Rank:
         saved = meant == STOPPED and self._finalizing
         if meant is not None and code < 0 and (meant not in (0, STOPPED) or saved or self._exit_hung):
             code = meant
+            if not (self._finalizing or self._exit_hung):
+                self._finding = "it was killed while its threads or exit handlers still ran (--grace)"
         finding = self._finding or autopsy.finding(code, self._oom_kills)
         self.state = replace(state, exit_code=code, gone=True, error=error, stderr_tail=tail, finding=finding)
         self.waited_s = 0.0
         self._changes.notify()
         self._report(self, {"type": "exited"})
+
+    def explain_exit(self, stderr_tail: str) -> None:
+        """A script that catches a lost connection, prints it and calls ``sys.exit(1)`` is a victim too."""
+        if self.state.error is not None and (cause := cause_of(stderr_tail[-1000:])) in SUFFERED:
+            self.state = replace(self.state, error=replace(self.state.error, cause=cause))
+
+    def kill_if_cleaned_up(self) -> None:
+        if self._finalizing:
+            self.signal(signal.SIGKILL)
 
     def kill_hung_exit(self) -> None:
         """The script's exit status stands."""
@@ -201,7 +214,7 @@ class Rank:
         self.waited_s = view["waited_s"]
         fresh: dict[str, Any] = {"stack": _stack(view["stack"])}
         if "error" in view:
-            fresh["error"] = view["error"] and decode(Error, view["error"])
+            fresh |= {name: view[name] and decode(Error, view[name]) for name in ("error", "earlier")}
             fresh["collectives"] = tuple(
                 replace(decode(Collective, {**found, "stack": ()}), stack=_stack(found.get("stack", ())))
                 for found in view.get("collectives", ())

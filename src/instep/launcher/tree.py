@@ -14,9 +14,9 @@ JANITOR_WAIT_S = 0.3
 _JANITORS = ("multiprocessing.resource_tracker", "resource_tracker import main", "torch_shm_manager")
 
 
-def descendants(sparing: Collection[int] = ()) -> list[psutil.Process]:
+def descendants(sparing: Collection[int] = (), *, only_children: bool = False) -> list[psutil.Process]:
     """The living processes below this one, leaving out those in `sparing` and all below them."""
-    found = psutil.Process().children(recursive=True)
+    found = psutil.Process().children(recursive=not only_children)
     spared = set(sparing)
     for process in found:
         if process.pid in sparing:

@@ -44,6 +44,12 @@ def linger_on_abort() -> None:
         _libc.sysv_signal(signal.SIGABRT, ctypes.cast(_libc.sleep, ctypes.c_void_p))
 
 
+def abort_at_once() -> None:
+    """Undo `linger_on_abort`, from any thread."""
+    if _libc is not None and signal.getsignal(signal.SIGABRT) in (signal.SIG_DFL, None):
+        _libc.signal(signal.SIGABRT, None)
+
+
 def thread_count() -> int | None:
     try:
         return len(os.listdir("/proc/self/task"))

@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from instep import activity
-from instep.diagnosis.causes import cause_of
+from instep.diagnosis.causes import SUFFERED, Cause, cause_of
 from instep.diagnosis.tracebacks import summarise
 from instep.worker.torch_internals import Recorder
 
@@ -67,13 +67,20 @@ class Observer:
     def snapshot(self, *, deep: bool, ended_by: BaseException | None = None) -> Json:
         """Also the error that the script ended by or is handling, and with `deep` its collectives."""
         error = ended_by or self._error_in_flight()
-        view = self.pulse()
-        view["error"] = _describe(error) if error is not None else None
-        suffered = error is not None and view["error"]["cause"] in ("peer", "timeout", "mismatch")
-        frames = self._frames()
-        if error is not None and (ended_by or suffered):
-            frames = _traceback_frames(_chain(error)[0].__traceback__ if suffered else error.__traceback__)
-            view["stack"] = _stack(frames)
+        view = self.pulse() | {"error": None, "earlier": None}
+        frames, suffered = self._frames(), False
+        if error is not None:
+            chain = _chain(error)
+            causes = [cause_of(_message(link)) for link in chain]
+            # Wrapping a lost connection in another exception does not make it this rank's fault.
+            first = next((index for index, cause in enumerate(causes) if cause in SUFFERED), -1)
+            suffered = first >= 0
+            view["error"] = _describe(error, causes[first])
+            if first > 0 and causes[first - 1] == "own":
+                view["earlier"] = _describe(chain[first - 1], "own")
+            if ended_by or suffered:
+                frames = _traceback_frames(chain[first].__traceback__)
+                view["stack"] = _stack(frames)
         if deep or suffered:
             view["collectives"] = [] if view["patient"] else self._collectives(frames, suffered)
         return view
@@ -154,17 +161,12 @@ def _abridged(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}\n...\n{text[-most // 2 :]}"
 
 
-def _describe(error: BaseException) -> Json:
-    chain = _chain(error)
-    cause = cause_of([_message(link) for link in chain])
-    # An error of the rank's own may be buried under one from a clean-up that found the group broken.
-    shown = [link for link in chain if cause_of([_message(link)]) == cause][-1]
-    parts = traceback.format_exception(shown if cause == "own" else error, limit=-_MOST_FRAMES)
+def _describe(error: BaseException, cause: Cause) -> Json:
+    parts = traceback.format_exception(error, limit=-_MOST_FRAMES)
     text = "".join(_abridged(part, _MOST_TRACEBACK_CHARACTERS // 3) for part in parts)
     return {
-        "summary": summarise(_message(shown)),
+        "summary": summarise(_message(error)),
         "traceback": _abridged(text, _MOST_TRACEBACK_CHARACTERS),
-        "buried": shown is not error,
         "cause": cause,
-        "exit_code": exit_code_of(shown) if isinstance(shown, SystemExit) else None,
+        "exit_code": exit_code_of(error) if isinstance(error, SystemExit) else None,
     }

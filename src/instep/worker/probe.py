@@ -12,7 +12,7 @@ import socket
 import threading
 
 from instep import activity
-from instep.worker import linux
+from instep.worker import crashes
 from instep.worker.observe import Json, Observer
 
 _QUICK_PULSE_S, _STEADY_PULSE_S = 0.25, 1.0
@@ -37,12 +37,12 @@ class Probe:
         self._active = True
         self._pulses = 0
         self._environment: dict[bytes, bytes] = {}
+        self.uncaught: BaseException | None = None
+        """Set while sys.excepthook runs, when Python no longer counts the exception as being handled."""
         self.has_terminal = threading.Event()
 
     def start(self) -> None:
-        faulthandler.disable()
-        linux.linger_on_abort()
-        faulthandler.enable(self._dumps.fileno())
+        crashes.dump_to(self._dumps.fileno())
         faulthandler.register(STACK_SIGNAL, self._dumps.fileno())
         os.register_at_fork(after_in_child=self._leave_to_parent)
         atexit.register(self._finish)
@@ -107,7 +107,11 @@ class Probe:
                 self._check_variables()
                 self.send("pulse", view=self._observer.pulse())
             case "snapshot":
-                self.send("snapshot", id=request["id"], view=self._observer.snapshot(deep=request["deep"]))
+                self.send(
+                    "snapshot",
+                    id=request["id"],
+                    view=self._observer.snapshot(deep=request["deep"], ended_by=self.uncaught),
+                )
             case "stop":
                 activity.state.stop_requested = True
             case "terminal":
@@ -136,9 +140,6 @@ class Probe:
         self._active = False
         self._lock = threading.RLock()
         faulthandler.unregister(STACK_SIGNAL)
-        faulthandler.disable()
-        if signal.getsignal(signal.SIGABRT) in (signal.SIG_DFL, None):
-            with contextlib.suppress(ValueError):
-                signal.signal(signal.SIGABRT, signal.SIG_DFL)
+        crashes.stop_dumping()
         self._socket.close()
         self._dumps.close()

@@ -1,5 +1,6 @@
 """Runs the user's script or module in this process the way that ``python`` itself would."""
 
+import atexit
 import builtins
 import contextlib
 import importlib.machinery
@@ -52,15 +53,20 @@ def run(launch: Launch, argv: list[str]) -> NoReturn:
     debugger.install(probe)
     error = _execute(launch.kind, argv)
     if error is None or isinstance(error, SystemExit):
-        probe.script_ended(exit_code_of(error) if error else 0, error)
         status = error.code if error else 0
+        if error and exit_code_of(error):
+            probe.script_ended(exit_code_of(error), error)
+        else:  # the script's threads may still be at work; the first exit handler runs when they are done
+            atexit.register(probe.script_ended, 0, error)
     else:
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        probe.uncaught = error
         try:
             ours = probe.active and sys.stderr is sys.__stderr__ and os.path.samestat(stderr, os.fstat(2))
             _print_traceback(error, launch.log_fd if ours else None)
         finally:
             probe.script_ended(status, error)
+            probe.uncaught = None
     del error  # its frames hold the script's objects, which are due to be finalised
     sys.exit(status)
 
