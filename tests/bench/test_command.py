@@ -14,8 +14,9 @@ from support.cluster import wait_until
 from support.commandline import INSTEP
 
 from instep import cli
-from instep.bench import jobs
-from instep.bench.suites import SUITES
+from instep.bench import jobs, results
+from instep.bench.figures import Figure, series
+from instep.bench.suites import SUITES, allreduce, steps
 from instep.cli import bench
 from instep.errors import InstepError
 
@@ -51,6 +52,31 @@ def test_from_the_command_to_the_published_page(tmp_path):
     assert blocks.split(page.read_text()) == blocks.split(before)
     assert "| small, batch 4, 2 ranks, gloo |" in page.read_text() and "`--quick` run" in page.read_text()
     assert {path.name for path in tmp_path.glob("images/*")} == {"steps.png", "sweep.png"}
+
+
+def test_the_readme_gets_headlines_and_the_page_our_losses(tmp_path):
+    place = {"ranks": 2, "nodes": 1, "device": "cpu", "threads": 1}
+    summed = {"size": 16 << 20, "peer": "torch", "place": place, "times": {"instep": [2], "Gloo": [1]}}
+    times = {"instep": [1], "no communication": [1], "DDP": [3], "tuned DDP": [4]}
+    found = {
+        "start": [
+            Figure("command to first step, 2 ranks", "s", series("instep", [1]), series("torchrun", [2]))
+        ],
+        "allreduce": [allreduce.figure(summed)],
+        "steps": list(steps.figures({"model": "small", "times": times, "place": place})),
+        "recovery": [],
+    }
+    outcomes = {name: results.Outcome(figures) for name, figures in found.items()}
+    (tmp_path / "in.json").write_text(json.dumps(results.document(results.machine(), False, outcomes)))
+    (tmp_path / "docs").mkdir()
+    page = Path(shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs"))
+    (tmp_path / "README.md").write_text("<!-- figures: headline -->\nold\n<!-- end -->\n")
+    run(sys.executable, ROOT / "tools/publish_figures.py", tmp_path / "in.json", "--docs", page.parent)
+    ratios = re.findall(r"^\| (\w+).* (\S+x)", (tmp_path / "README.md").read_text(), re.MULTILINE)
+    assert ratios == [("command", "2.00x"), ("all", "0.500x"), ("training", "3.00x")]
+    assert (
+        re.findall(r"^  - (.*?) \(", page.read_text(), re.MULTILINE) == ["all-reduce of 16 MiB, 2 ranks"] * 2
+    )
 
 
 def test_the_page_has_a_place_for_every_suite():

@@ -77,8 +77,8 @@ def asking(model: str, seconds: float, rounds: int) -> Json:
     step_and_ask()
     inside.clear()
     times = race({"asking": step_and_ask, "not asking": trainer.step}, seconds, rounds)
-    means = [statistics.fmean(call) for call in zip(*instep.all_gather_object(inside), strict=True)]
-    return {"times": times | {"inside": means}}
+    calls = list(zip(*instep.all_gather_object(inside), strict=True))
+    return {"times": times | {"mean": list(map(statistics.fmean, calls)), "least": list(map(min, calls))}}
 
 
 def watched(model: str, driver: int, windows: int, seconds: float) -> Json:

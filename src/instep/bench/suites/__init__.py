@@ -25,7 +25,7 @@ SUITES = {
     "steps": Suite("training steps against stock DDP, ZeRO and no communication", 90, travels=True),
     "overhead": Suite("the cost of being watched, and of should_stop", 50),
     "recovery": Suite("restarts, and throughput among crashes, against torchrun", 90),
-    "nodes": Suite("one coordinator with 1,000 simulated nodes", 15),
+    "nodes": Suite("one coordinator with many simulated nodes", 15),
     "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 70),
     "sweep": Suite("backend x ranks x batch size: items a second and scaling", 20, travels=True),
 }

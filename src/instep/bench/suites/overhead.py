@@ -25,9 +25,11 @@ def run(setup: jobs.Setup) -> Findings:
     asking = {"kind": "asking", "model": "cnn", "seconds": setup.pick(8, 0), "rounds": 3}
     [result] = jobs.measure(jobs.local("instep", 2), [asking], env=jobs.ALIKE)
     times = result["times"]
-    share = series("instep", times["inside"], 100 / statistics.median(times["not asking"]))
-    yield Figure(
-        "should_stop: time in the call as a share of step time", "%", share, None, "value", at_most=1
+    mean, least = (
+        series("instep", times[key], 100 / statistics.median(times["not asking"]))
+        for key in ("mean", "least")
     )
+    yield Figure("should_stop: time in the call as a share of step time", "%", mean, None, "value", at_most=1)
+    yield Figure("should_stop: the same on the rank that comes last", "%", least, None, "value")
     ours, theirs = (series(label, times[label], 1e3) for label in ("asking", "not asking"))
     yield Figure("cnn step with should_stop", "ms", ours, theirs, "ratio")

@@ -15,7 +15,7 @@ _LAUNCHERS = ("instep", "torchrun")
 def run(setup: jobs.Setup) -> Findings:
     yield _help(setup.pick(30, 3))
     subprocess.run([sys.executable, "-c", "import torch._dynamo"], check=True)  # nobody pays for a cold disk
-    for nproc, rounds, target in ((2, setup.pick(4, 1), 1.4), (8, setup.pick(3, 1), 4.0)):
+    for nproc, rounds, target in ((2, setup.pick(3, 1), 1.4), (8, setup.pick(3, 1), 4.0)):
         took: dict[str, list[float]] = {launcher: [] for launcher in _LAUNCHERS}
         held: dict[str, list[float]] = {launcher: [] for launcher in _LAUNCHERS}
         for launcher in jobs.in_turns(_LAUNCHERS, rounds):

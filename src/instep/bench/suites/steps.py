@@ -12,7 +12,7 @@ STOCK = ("DDP", "tuned DDP")
 ZERO = ("ZeRO", "ZeRO with bucket views")
 MODELS = {"small": 2.2, "cnn": 1.0, "wide": 1.25, "transformer": 1.12}
 """With the speed-up over stock DDP that is promised for 2 ranks on one host's CPUs."""
-_SECONDS = {"small": 6, "cnn": 12, "wide": 22, "transformer": 18}
+_SECONDS = {"small": 4, "cnn": 10, "wide": 18, "transformer": 15}
 
 
 def run(setup: jobs.Setup) -> Findings:

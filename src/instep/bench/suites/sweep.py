@@ -11,7 +11,7 @@ from instep.codec import Json
 
 def run(setup: jobs.Setup) -> Findings:
     task: Json = {"kind": "sweep", "batch_sizes": setup.batch_sizes, "backends": setup.backends}
-    task |= {"seconds": setup.pick(4, 0), "rounds": setup.pick(5, 2)}
+    task |= {"seconds": setup.pick(3, 0), "rounds": setup.pick(5, 2)}
     tasks = [task | {"model": model} for model in setup.models or ("cnn",)]
     seen = set()
     for result in jobs.measure(setup.place(setup.sweep_nproc), tasks, cpu=setup.cpu):
