@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.oracle import Fails, assert_same_as_one_process, both_transports, mlp, sgd
+from support.oracle import Fails, assert_same_as_one_process, both_transports, fit, mlp, rows_of, sgd
 from support.ranks import run_ranks
 from torch import nn
 
@@ -69,6 +69,27 @@ def test_the_gradient_is_the_mean_over_all_items(env, sync, nproc):
         return model.state_dict(), totals
 
     assert_same_as_one_process(train, env, nproc)
+
+
+@both_transports
+@every_mode
+def test_streams_of_unequal_length_with_a_short_last_window(env, sync):
+    def train(s):
+        model = s.replicate(mlp())
+        optimizer = sgd(model)
+        streams = [[rows_of(rank, n)[: 1 + n % 3] for n in range([5, 0, 2][rank])] for rank in s.ranks]
+        if s.is_oracle:
+            joined = [torch.cat([x for stream in streams for x in stream[n : n + 2]]) for n in (0, 2, 4)]
+            return fit(model, lambda step: model(joined[step]).square().mean(), 3, optimizer)
+        for microbatches in instep.windows(iter(streams[0]), size=2):
+            with instep.accumulate(model, microbatches, sync=sync) as window:
+                for x in window:
+                    window.backward(model(x).square().mean(), len(x))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    assert_same_as_one_process(train, env, nproc=3)
 
 
 @both_transports

@@ -127,8 +127,9 @@ def _check_share(share: _Share) -> None:
         )
     if reducer.unreduced and any(map(_counts, share.params)):
         raise InstepError(
-            "optimizer.step() would use gradients that were not averaged over the ranks: the last backward pass "
-            "ran under no_sync, or ended in an exception. Run a synchronised one first, or call zero_grad()."
+            "optimizer.step() would use gradients that were not averaged over the ranks: the last backward "
+            "pass ran under no_sync, or ended in an exception. Run a synchronised one first, or call "
+            "zero_grad(). Under compiled autograd, which never reports its end, use instep.accumulate."
         )
     no_new_round = reducer.rounds == share.rounds_at_last_step
     if no_new_round and any(map(_counts, reducer.set_by_hand(share.params))):

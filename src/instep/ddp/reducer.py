@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,9 @@ from instep.ddp.sparse import reduce_sparse
 from instep.ddp.wire_buckets import WireBuckets
 from instep.dist import eager
 from instep.errors import Mismatch
+
+if sys.platform == "linux":
+    from instep.ddp.shared_buckets import shared_buckets
 
 _LAYOUTS_KEPT = 2
 """Enough for a loop that freezes two halves of a model in turn."""
@@ -172,6 +176,7 @@ class Reducer:
         self._steps += self.stepped
         self.stepped = False
         self.rounds += 1
+        self._arrivals = []
         op = "accumulate" if self.in_window else "backward"
         try:
             operand = f"{self.link.name}, after {self._steps} optimizer steps"
@@ -209,11 +214,9 @@ class Reducer:
     def _build(self, members: Sequence[int]) -> Buckets:
         link, forms, options = self.link, self.roster.forms, self._options
         on_cpu = all(forms[index].device.type == "cpu" for index in members)
-        if on_cpu and link.control.in_shared_memory and options.comm_dtype is None:
-            from instep.ddp.shared_buckets import shared_buckets  # Linux only
-
-            if shared := shared_buckets(link.control, self.roster, members):
-                return shared
+        can_share = on_cpu and link.control.in_shared_memory and options.comm_dtype is None
+        if can_share and (shared := shared_buckets(link.control, self.roster, members)):
+            return shared
         plans = layout.plan_buckets(forms, members, options.bucket_mb)
         order = link.control.broadcast_object(
             layout.sending_order(plans, self._last_arrivals), link.control.ranks[0]

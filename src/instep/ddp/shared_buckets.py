@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from instep.ddp.buckets import Buckets, Mixture, Reaction
 from instep.ddp.layout import BucketPlan, plan_buckets
 from instep.ddp.roster import Roster
+from instep.dist.layout import publish
 from instep.dist.reductions import working_dtype
 from instep.dist.shm.segment import Segment, share
 from instep.dist.transport import Transport
@@ -80,13 +82,11 @@ class SharedBuckets(Buckets):
             view, gradient = self.views[index], param.grad
             if gradient is view or gradient is None or gradient.requires_grad or gradient.is_sparse:
                 return
-            if (
-                gradient.is_cpu
-                and view.is_cpu
-                and gradient.dtype is view.dtype
-                and gradient.shape == view.shape
-            ):
-                param.grad = view.copy_(gradient)
+            fits = gradient.is_cpu and gradient.dtype is view.dtype and gradient.shape == view.shape
+            if fits and view.data_ptr() == self._addresses[index]:
+                # With several threads, torch's parallel copy is the faster.
+                (publish if torch.get_num_threads() == 1 else Tensor.copy_)(view, gradient)
+                param.grad = view
 
     def _sum_own_slice(self, mixture: Mixture) -> None:
         first_share = mixture.shares[0]
@@ -100,4 +100,4 @@ class SharedBuckets(Buckets):
             if total is not first:
                 first.copy_(total)
             for other in others:
-                other.copy_(first)
+                publish(other, first)

@@ -23,7 +23,22 @@ def as_bytes(flat: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
+def publish(target: Tensor, source: Tensor) -> None:
+    """Copy into dense CPU memory, of the same shape and dtype, that another core has read.
+
+    memmove writes whole cache lines without first fetching them back from that core, as torch's copy does.
+    Between cores that share no cache, that is several times faster.
+    """
+    plain = type(source) is Tensor and not source.is_conj() and not source.is_neg()
+    if plain and source.stride() == target.stride() and (address := source.data_ptr()):
+        ctypes.memmove(target.data_ptr(), address, target.nbytes)
+    else:
+        target.copy_(source)
+
+
 def to_blob(flat: Tensor) -> bytes:
+    if type(flat) is not Tensor or not flat.data_ptr():
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
     return ctypes.string_at(flat.data_ptr(), flat.nbytes)
 
 

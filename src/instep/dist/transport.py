@@ -12,6 +12,9 @@ from instep.dist.base_transport import Alone, Transport
 from instep.dist.gloo import GlooTransport
 from instep.dist.members import Group, Members, members_of
 
+if sys.platform == "linux":
+    from instep.dist.shm.transport import connect
+
 __all__ = ["Transport", "open_transport", "shared_transport"]
 
 _open: weakref.WeakSet[Transport] = weakref.WeakSet()
@@ -59,7 +62,7 @@ def _connect(name: str, members: Members, what: str, borrow: bool) -> Transport:
     has_gloo = members.backends.get("cpu") == "gloo"
     # Ranks agree on shared memory over Gloo, which notices a dead one, as the store would not.
     gloo = GlooTransport(name, members, members.group if has_gloo else None, what)
-    transport: Transport | None = _in_shared_memory(name, gloo, what)
+    transport: Transport | None = connect(name, gloo, what) if sys.platform == "linux" else None
     if transport is None and (borrow or not has_gloo):
         transport = gloo
     else:
@@ -69,14 +72,6 @@ def _connect(name: str, members: Members, what: str, borrow: bool) -> Transport:
         runtime.on_shutdown(_close_all)
     _open.add(transport)
     return transport
-
-
-def _in_shared_memory(name: str, helper: Transport, what: str) -> Transport | None:
-    if sys.platform != "linux":
-        return None
-    from instep.dist.shm.transport import connect
-
-    return connect(name, helper, what)
 
 
 def _close_all() -> None:

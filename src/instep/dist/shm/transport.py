@@ -80,7 +80,7 @@ class ShmTransport(Transport):
         else:
             self._turn = turn = self._turn ^ 1
             parts = slots[turn]
-            parts[self.index].copy_(data)
+            layout.publish(parts[self.index], data)
             self._agree(mine, turn)
             if is_pair_sum:
                 data.add_(parts[1 - self.index])
@@ -99,7 +99,7 @@ class ShmTransport(Transport):
             turn = self._next_turn()
             slot = self._slots(torch.uint8, chunk.numel(), turn)[source]
             if source == self.index:
-                slot.copy_(chunk)
+                layout.publish(slot, chunk)
             self._agree(mine, turn)
             if source != self.index:
                 chunk.copy_(slot)
@@ -123,7 +123,7 @@ class ShmTransport(Transport):
             pieces = [part[start : start + step] for part in parts]
             for index, piece in enumerate(pieces):
                 if index != self.index:
-                    slots[self.index].narrow(0, index * step, piece.numel()).copy_(piece)
+                    layout.publish(slots[self.index].narrow(0, index * step, piece.numel()), piece)
             self._agree(mine, turn)
             own = pieces[self.index]
             terms = [slot.narrow(0, self.index * step, own.numel()) for slot in slots]
@@ -138,7 +138,7 @@ class ShmTransport(Transport):
         for pieces in itertools.zip_longest(*chunks):
             turn = self._next_turn()
             if (mine := pieces[self.index]) is not None:
-                self._slots(torch.uint8, mine.numel(), turn)[self.index].copy_(mine)
+                layout.publish(self._slots(torch.uint8, mine.numel(), turn)[self.index], mine)
             self._meet(self)
             for index, piece in enumerate(pieces):
                 if piece is not None and index != self.index:
@@ -165,7 +165,7 @@ class ShmTransport(Transport):
         for chunk in _chunks(flat, CHUNK_BYTES // flat.itemsize):
             turn = self._next_turn()
             slots = self._slots(flat.dtype, chunk.numel(), turn)
-            slots[self.index].copy_(chunk)
+            layout.publish(slots[self.index], chunk)
             self._agree(mine, turn)
             if is_pair_sum:
                 chunk.add_(slots[1 - self.index])
