@@ -37,6 +37,13 @@ def test_a_layout_gives_each_gradient_aligned_room_of_its_own():
         assert sorted(layout.sending_order(plans, arrivals)) == list(range(len(plans)))
 
 
+def test_a_large_late_layer_does_not_wait_for_the_early_ones():
+    names, params = zip(*models.cnn().named_parameters(), strict=True)
+    first, last = layout.plan_buckets([layout.form_of(param) for param in params], range(len(params)), None)
+    assert [names[index] for index in first.members] == ["8.bias", "8.weight", "6.bias", "6.weight"]
+    assert last.length < first.length / 50
+
+
 def trace_of_a_step(order, compiled=False, sync=None):
     """What happened in the third step: a layer's number as backward left it, and "sent" for each bucket."""
     events = []

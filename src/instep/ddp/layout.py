@@ -11,7 +11,7 @@ _ALIGN_BYTES = 64
 # Gloo works on the training cores and gains from an early start; NCCL needs large messages to fill its links.
 DEFAULT_BUCKET_MB = {"cpu": 4.0}
 ACCELERATOR_BUCKET_MB = 25.0
-_LAST_BUCKET_BYTES = MIB
+_END_BUCKET_BYTES = MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,24 +47,24 @@ def plan_buckets(forms: Sequence[Form], members: Iterable[int], bucket_mb: float
     Gloo and NCCL sum in an order that depends on an element's place. So the places follow from the model
     alone, never from what some backward pass did, and a resumed run gets the bits of an unbroken one.
     """
+    sizes = {index: math.prod(forms[index].shape) * forms[index].dtype.itemsize for index in members}
+    left = sum(sizes.values())
     closed: list[list[int]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
-    for index in members:
-        form = forms[index]
-        kind = form.dtype, form.device
-        limit = (bucket_mb or DEFAULT_BUCKET_MB.get(form.device.type, ACCELERATOR_BUCKET_MB)) * MIB
-        # Nothing overlaps the bucket that backward fills last, so that one is kept small.
-        if not closed and bucket_mb is None:
-            limit = _LAST_BUCKET_BYTES
+    for index in reversed(sizes):
+        kind = forms[index].dtype, forms[index].device
+        limit = (bucket_mb or DEFAULT_BUCKET_MB.get(kind[1].type, ACCELERATOR_BUCKET_MB)) * MIB
+        left -= sizes[index]
+        # The link idles until the first bucket is full, and nothing overlaps the last, so both are small.
+        if bucket_mb is None and (not closed or left <= _END_BUCKET_BYTES):
+            limit = _END_BUCKET_BYTES
         indices, nbytes = filling.pop(kind, ([], 0))
         indices.append(index)
-        nbytes += math.prod(form.shape) * form.dtype.itemsize
-        if nbytes >= limit:
+        if nbytes + sizes[index] >= limit:
             closed.append(indices)
         else:
-            filling[kind] = indices, nbytes
-    groups = closed + [indices for indices, _ in filling.values()]
-    return [_place(forms, indices) for indices in sorted(groups, reverse=True)]
+            filling[kind] = indices, nbytes + sizes[index]
+    return [_place(forms, indices) for indices in closed + [indices for indices, _ in filling.values()]]
 
 
 def _place(forms: Sequence[Form], members: list[int]) -> BucketPlan:
