@@ -5,9 +5,17 @@ from support import cluster as clusters
 from support import processes
 from support.jobs import Jobs
 
+_PLACEMENT = (
+    *("SLURM_", "SRUN_", "OMPI_", "PMI_", "PMIX_", "PALS_", "PBS_", "LSB_", "JSM_", "PET_", "TORCHELASTIC_"),
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "JOB_COMPLETION_INDEX"),
+)
+
 
 def pytest_configure():
     processes.adopt_orphans()
+    # Run from a real allocation or pod, the tests' jobs would otherwise spread over its hosts.
+    for name in [name for name in os.environ if name.startswith(_PLACEMENT)]:
+        del os.environ[name]
 
 
 @pytest.fixture(autouse=True)
