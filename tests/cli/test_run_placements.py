@@ -199,7 +199,7 @@ def test_the_manifests_pods_all_end_with_the_status_that_it_ignores(cluster):
     statuses, output = finish(
         *(cluster.popen(f"node{i + 1}", command, env=env | {"JOB_COMPLETION_INDEX": i}) for i in (0, 1))
     )
-    assert statuses == [75, 75] and "values: [75]" in manifest, output
+    assert statuses == [75, 75] and "values: [75, 143]" in manifest, output
 
 
 def test_the_batch_script_in_the_docs(slurm):
@@ -207,6 +207,22 @@ def test_the_batch_script_in_the_docs(slurm):
     Path("batch").write_text(re.sub(r"#SBATCH --[cg]pus.*\n", "", block("slurm.md", "sh")))
     submit(slurm)
     assert layout() == "node1:0/1 node2:0/1"
+
+
+def test_the_batch_script_in_the_docs_survives_a_signal_to_the_script_alone(slurm):
+    Path("train.py").write_text(
+        "import os, signal, sys, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: sys.exit())\n"
+        "open(f'ready.{os.environ[\"RANK\"]}', 'w').close()\n"
+        "time.sleep(600)\n"
+    )
+    Path("batch").write_text(re.sub(r"#SBATCH --[cg]pus.*\n", "", block("slurm.md", "sh")))
+    job = slurm.run("head", "sbatch --parsable batch").stdout.strip()
+    wait_until(lambda: len(list(Path().glob("ready.*"))) == 2, 120, "the ranks")
+    slurm.run("head", ["scancel", "--batch", "--signal=USR1", job])
+    show = ["squeue", "--noheader", "--states=all", "--format=%t"]
+    wait_until(lambda: slurm.run("head", show).stdout.strip() not in ("R", "CG"), 120, "the job's end")
+    assert slurm.run("head", show).stdout == "CD\n", next(Path().glob("*.out")).read_text()
 
 
 def test_the_resuming_loop_in_the_docs(cluster):

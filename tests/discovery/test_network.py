@@ -7,7 +7,7 @@ REPORT = """
 import json
 from instep.discovery import network as n
 addresses = n.own_addresses()
-here = [name for name in ("node1", "node2", "localhost", "::1", "nobody", *addresses) if n.is_this_host(name)]
+here = [*filter(n.is_this_host, ("node1", "node2", "localhost", "::1", "0.0.0.0", "nobody", *addresses))]
 print(json.dumps([addresses, [n.interface_of(a) for a in (addresses[0], "127.0.1.1", "10.77.0.2")], here]))
 """
 
@@ -19,7 +19,7 @@ def test_a_host_knows_itself_even_if_its_name_does_not_resolve(cluster):
     addresses, interfaces, here = json.loads(cluster.run("node1", ["python", "-c", REPORT]).stdout)
     assert addresses[0] == "10.77.0.1"
     assert interfaces == ["eth0", "lo", None]
-    assert here == ["node1", "localhost", "::1", *addresses]
+    assert here == ["node1", "localhost", "::1", "0.0.0.0", *addresses]
 
 
 def test_link_local_addresses_are_left_out(ipv6_cluster):

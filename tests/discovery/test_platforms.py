@@ -174,3 +174,9 @@ def test_an_allocation_gives_its_resources():
     assert slurm.allocation({}) is None
     granted = slurm.allocation(variables(BATCH + "SLURM_GPUS_PER_NODE=a100:4 SLURM_JOB_END_TIME=1800000000"))
     assert granted == slurm.Allocation("9", ("n1", "n2", "n3"), 3, (8, 8, 4), 4, 12, False, 1.8e9)
+
+
+@pytest.mark.parametrize(("job", "expected"), [("9", "9_2"), ("10", "10")])
+def test_an_element_of_an_array_is_never_named_by_the_whole_arrays_id(job, expected):
+    env = {"SLURM_JOB_ID": job, "SLURM_ARRAY_JOB_ID": "9", "SLURM_ARRAY_TASK_ID": "2"}
+    assert slurm.job_argument(env) == expected

@@ -48,6 +48,8 @@ def is_own_name(name: str) -> bool:
 
 def is_this_host(name: str) -> bool:
     """Whether a name or address means this host, even if the host's own name doesn't resolve."""
+    if (address := _parsed(name)) and address.is_unspecified:
+        return True
     return is_loopback(name) or is_own_name(name) or any(map(interface_of, resolve(name)))
 
 

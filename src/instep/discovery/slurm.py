@@ -102,11 +102,21 @@ def unused(env: Env) -> str | None:
     )
 
 
+def job_argument(env: Env) -> str | None:
+    """This job as Slurm's programs take it. One element of an array has the id that stands for them all."""
+    array, index = text(env, "SLURM_ARRAY_JOB_ID"), text(env, "SLURM_ARRAY_TASK_ID")
+    job = text(env, "SLURM_JOB_ID", "SLURM_JOBID")
+    # A job that an element submitted inherits the array's variables, but has an id of its own.
+    if job and array and index and job.value == array.value:
+        return f"{array.value}_{index.value}"
+    return str(job.value) if job else None
+
+
 def ask_end_time(env: Env) -> float | None:
     """When the job's time runs out, from ``squeue``. None without a limit, or where Slurm can't be asked."""
-    job = text(env, "SLURM_JOB_ID", "SLURM_JOBID")
+    job = job_argument(env)
     # With no limit, the end that squeue shows is a year away, which is as good as none.
-    answer = _ask(env, "squeue", "--noheader", f"--jobs={job.value}", "--format=%e").split() if job else []
+    answer = _ask(env, "squeue", "--noheader", f"--jobs={job}", "--format=%e").split() if job else []
     return float(answer[0]) if answer and answer[0].isdigit() else None
 
 

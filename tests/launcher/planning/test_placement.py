@@ -190,3 +190,21 @@ def test_slots_of_this_machine_choose_its_gpus(monkeypatch):
 )
 def test_what_is_refused(options, env, words):
     assert words in refusal(f"{options} train.py", **env)
+
+
+def test_the_master_of_listed_hosts_is_the_first_and_moves_in_an_elastic_job():
+    assert placed("--hosts a,b --master-addr a-ib").master_addr == "a-ib"
+    assert "list b first" in refusal("--hosts a,b --master-addr b train.py")
+    plan, [note] = planned("--hosts a,b --nnodes 1:2 --master-addr a train.py")
+    assert plan.placement.master_addr is None and "no effect" in note
+
+
+def test_a_job_for_each_task_is_announced_once():
+    [note] = planned("--standalone -n 2 train.py", **step([2, 2], 0))[1]
+    assert "a job of its own" in note
+    assert not planned("--standalone -n 2 train.py", **step([2, 2], 1))[1]
+
+
+def test_the_unused_parts_of_a_heterogeneous_job_are_announced():
+    [note] = planned("train.py", **BATCH, SLURM_HET_SIZE=2)[1]
+    assert "heterogeneous" in note

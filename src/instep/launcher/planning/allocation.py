@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from instep.discovery import hostlist
-from instep.discovery.slurm import Allocation
+from instep.discovery.slurm import Allocation, job_argument
 from instep.errors import UsageError
 from instep.launcher.plan import Host, OverSrun
 from instep.launcher.planning import hosts
@@ -17,7 +17,7 @@ _GPU_REQUESTS = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "S
 _NOT_PER_NODE = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_NTASKS_PER_CORE", "SLURM_NTASKS_PER_SOCKET"),
     *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_DISTRIBUTION"),
-    *("SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", *_GPU_REQUESTS),
+    *("SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", "SLURM_STDINMODE", *_GPU_REQUESTS),
 )
 
 
@@ -73,7 +73,7 @@ def _gpus(granted: Allocation, names: Sequence[str], env: Mapping[str, str]) -> 
     """
     if not any(name in env for name in _GPU_REQUESTS):
         return []
-    ask = ["scontrol", "--details", "show", "job", granted.job_id]
+    ask = ["scontrol", "--details", "show", "job", job_argument(env) or granted.job_id]
     try:
         details = subprocess.run(ask, env=env, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):

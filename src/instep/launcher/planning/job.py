@@ -34,6 +34,10 @@ def _without_effect(request: Request, plan: Plan, env: Mapping[str, str]) -> Ite
         yield "--srun-args has no effect: this instep starts no srun."
     if isinstance(placement, OverSrun) and (request.endpoint or request.master_addr):
         yield "--rdzv-endpoint and --master-addr have no effect: instep starts the nodes through srun."
+    if isinstance(placement, OverSsh) and request.master_addr and not placement.master_addr:
+        yield "--master-addr has no effect in an elastic job, where rank 0 may move to another host."
+    if "SLURM_HET_SIZE" in env and "SLURM_STEP_ID" not in env and isinstance(placement, Local | OverSrun):
+        yield "Only the first part of this heterogeneous Slurm job is used. To use all, start instep under srun."
     if request.standalone and (request.nnodes or (1, 1))[0] > 1:
         yield "--nnodes has no effect with --standalone."
     if settings.requeue and "SLURM_JOB_ID" not in env:

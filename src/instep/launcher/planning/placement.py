@@ -1,5 +1,6 @@
 """Chooses where a job runs. What the user says comes first, then what started us, then the allocation."""
 
+import contextlib
 import shutil
 import socket
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ def place(request: Request, env: Mapping[str, str]) -> Choice:
     if request.hosts or request.hostfile:
         return _listed(request, env)
     if request.standalone:
-        return _here(replace(request, master_addr=None, node_rank=None))
+        return replace(_here(replace(request, master_addr=None, node_rank=None)), notes=_copies(env))
     several = request.nnodes is not None and request.nnodes[1] > 1
     stay = request.nnodes == (1, 1)
     task = discover_launchers(env)
@@ -32,6 +33,17 @@ def place(request: Request, env: Mapping[str, str]) -> Choice:
         _refuse_selection(request, "there is no --hosts or --hostfile to choose from")
         return joining.by_hand(request, env)
     return _here(request)
+
+
+def _copies(env: Mapping[str, str]) -> tuple[str, ...]:
+    """A job for each task is what a sweep wants, but more often the task count was meant for the ranks."""
+    with contextlib.suppress(UsageError):  # --standalone needs none of these variables
+        if (task := discover_launchers(env)) and task.world_size > 1 and task.rank == 0:
+            return (
+                f"{task.quote('world_size')}, and with --standalone each of those runs a job of its own. "
+                "Drop --standalone to make one job of them.",
+            )
+    return ()
 
 
 def _spreads(request: Request, granted: slurm.Allocation, env: Mapping[str, str]) -> bool:
@@ -102,4 +114,10 @@ def _listed(request: Request, env: Mapping[str, str]) -> Choice:
             f"{option} needs {ssh[0]!r}, which is not on PATH. Install it, or name one with --ssh."
         )
     min_nodes = least if least < len(listed) else None
-    return Choice(OverSsh(listed, ssh, min_nodes, request.master_addr, request.master_port or None))
+    master = None if min_nodes else request.master_addr  # in an elastic job, any host may become the first
+    if master != listed[0].name and any(host.name == master for host in listed):
+        raise UsageError(
+            f"--master-addr is {master}, but rank 0 runs on the first host, {listed[0].name}. "
+            f"Drop --master-addr, or list {master} first."
+        )
+    return Choice(OverSsh(listed, ssh, min_nodes, master, request.master_port or None))
