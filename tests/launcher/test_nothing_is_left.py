@@ -1,4 +1,5 @@
 import os
+import select
 import signal
 import subprocess
 from pathlib import Path
@@ -243,3 +244,16 @@ def test_it_works_as_a_containers_first_process(jobs):
     job.wait_for("ready", 2)
     keeper_of(job).terminate()  # the child of unshare, which is the launcher
     assert job.finish(143).report["outcome"] == "stopped"
+
+
+def test_a_log_that_blocks_does_not_make_the_job_unstoppable(jobs):
+    jobs.script(PLAIN, "open('ready', 'w').close()\nwhile True: print('x' * 10000)")
+    os.mkfifo(jobs.folder / "stalled")
+    reader = os.open(jobs.folder / "stalled", os.O_RDONLY | os.O_NONBLOCK)
+    job = jobs.start("-n 1 --grace 0.2 --stdout stalled --show-ranks none")
+    wait_until(lambda: select.select([reader], [], [], 0)[0] and (jobs.folder / "ready").exists())
+    everything = job.tree()
+    job.signal(signal.SIGINT)
+    job.finish(130, within_s=60)
+    assert all_end(everything, 0)
+    os.close(reader)

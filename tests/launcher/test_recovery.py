@@ -155,3 +155,10 @@ def test_the_culprits_exit_handlers_run_before_a_restart(jobs):
         "assert attempt",
     )
     assert jobs.run("-n 1 --max-restarts 1 --grace 60").out == "flushed\n" * 2
+
+
+def test_a_failure_after_an_agreed_stop_does_not_restart(jobs):
+    jobs.script(
+        RUNTIME, "instep.should_stop()\nos.kill(os.getpid(), signal.SIGUSR1)\nassert not instep.should_stop()"
+    )
+    assert jobs.run("-n 1 --max-restarts 2", status=1).report["restarts"] == 0

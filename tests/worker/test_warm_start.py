@@ -1,5 +1,6 @@
 """A forked rank can't be told from a spawned one, nor either from a run of plain python."""
 
+import gc
 import json
 import os
 import subprocess
@@ -177,3 +178,11 @@ def test_a_change_that_may_not_happen_in_time_is_never_replayed(jobs, source):
 def test_unknown_changes_stop_preloading_only_above_torch(jobs):
     assert isinstance(steps_of(jobs, "load_dotenv()\nimport torch")[0], Obstacle)
     assert not any(isinstance(step, Obstacle) for step in steps_of(jobs, "import torch\nload_dotenv()"))
+
+
+def test_looking_at_a_rank_collects_no_garbage_under_the_interpreters_thread_lock():
+    """On Python 3.11 a finalizer that ran there, and let go of the GIL, could freeze the rank for good."""
+    from instep.worker.observe import _by_thread
+
+    assert _by_thread(lambda: {0: gc.isenabled()}) == {0: sys.version_info >= (3, 12)}
+    assert gc.isenabled()

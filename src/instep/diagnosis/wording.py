@@ -149,6 +149,8 @@ def hang_warning(standstill: Standstill, waited_s: float) -> str:
         lines = [f"{who} waited {duration(waited_s)}{whom}"]
         calls = by_call(standstill.waiting).items()
         lines += [f"{ranks(members, 'waits', 'wait')} in {what}" for what, members in calls][:4]
+    handling = [(state.rank, state.error.summary) for state, _ in standstill.conflict if state.error]
+    lines += [f"rank {rank} is handling {summary}" for rank, summary in handling[:3]]
     for block in folded_stacks(standstill.absent, most_frames=4)[:3]:
         lines += block
     lines.append("The job goes on. `instep stacks` shows more, and --hang-timeout would end it.")

@@ -174,8 +174,10 @@ class Agent:
                     self._start(replace(seat, own_address=seat.own_address or peer.link.own_address or ""))
                 case "survey":
                     self._tasks.start(self._survey(peer, message))
-                case "signal" | "end":
-                    node.template.tell(message.pop("type"), **message)
+                case "signal":
+                    node.template.tell("signal", signal=message["signal"])
+                case "end":
+                    node.end(message["signal"], message["within_s"], message["sparing"])
                 case "hurry":
                     node.hurry()
                 case "request_stop":

@@ -203,6 +203,10 @@ class Coordinator:
     def _objection_to_going_on(self, verdict: Verdict) -> str | None:
         if self._stop or self._stop_requested:
             return ""
+        if verdict.culprit.stop_agreed and not (
+            self._resizing or any(m.leaving for m in self.roster.members)
+        ):
+            return ""
         if self._is_resize(verdict):
             return None
         if verdict.kind == "lost-node" and not self.roster.replaces_nodes:

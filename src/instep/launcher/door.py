@@ -19,8 +19,12 @@ _PREFIX = f"instep-job-{os.getuid()}-"
 _ANSWER_WITHIN_S = 10.0
 
 
+class Unresponsive(InstepError):
+    pass
+
+
 def listen() -> tuple[socket.socket, str]:
-    name = f"{_PREFIX}{os.urandom(6).hex()}"
+    name = f"{_PREFIX}{os.getpid()}-{os.urandom(6).hex()}"
     address = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(address)
@@ -63,7 +67,9 @@ def ask(address: str, request: str, within_s: float | None = _ANSWER_WITHIN_S) -
             with connection.makefile("rb") as stream:
                 answer: Json = json.loads(stream.readline())
         except TimeoutError:
-            raise InstepError("The job's launcher does not answer. If Ctrl-Z stopped it, run `fg`.") from None
+            raise Unresponsive(
+                "The job's launcher does not answer. If Ctrl-Z stopped it, run `fg`."
+            ) from None
         except (OSError, ValueError):
             raise InstepError("The job has ended.") from None
     return answer
@@ -73,9 +79,14 @@ def running_jobs() -> dict[str, Json]:
     """The summary of each of this user's jobs that has a launcher on this host, by address."""
     jobs: dict[str, tuple[str, Json]] = {}
     for address in _addresses():
-        with contextlib.suppress(InstepError):
+        try:
             summary = ask(address, "summary", within_s=2)
-            jobs.setdefault(summary["run"], (address, summary))
+        except Unresponsive:
+            pid = address.rpartition(_PREFIX)[2].partition("-")[0]
+            summary = {"run": f"(launcher {pid})", "pid": pid, "folder": "", "state": "not answering"}
+        except InstepError:
+            continue
+        jobs.setdefault(summary["run"], (address, summary))
     return dict(found for _, found in sorted(jobs.items()))
 
 

@@ -123,6 +123,8 @@ class Keeper:
                 self._end(request["signal"], request["within_s"], request.get("sparing", ()))
             case "tail" if request["rank"] in self._captures:
                 self.send("tail", rank=request["rank"], tail=self._captures[request["rank"]].last_words())
+            case "ping":
+                self.send("pong")
             case "quit":
                 self._quitting = True
         return None

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from instep.codec import Json
 from instep.diagnosis import wording
@@ -21,6 +21,7 @@ from instep.launcher.template import Template
 from instep.launcher.variables import Seat
 
 HUNG_EXIT_AFTER_S = 30.0
+_KEEPER_LATE_AFTER_S = 3.0
 _STALL_REPORT_EVERY_S = 0.45
 
 
@@ -96,12 +97,28 @@ class Node:
         folder = self.folder.path and str(self.folder.path)
         self.template.tell("start", attempt=seat.attempt, ranks=places, folder=folder)
 
+    def end(self, number: int | None, within_s: float, sparing: Sequence[int] = ()) -> None:
+        """Send the ranks this signal, if any, and have every process of theirs gone in the given time."""
+        self.template.tell("end", signal=number, within_s=within_s, sparing=sparing)
+        self._tasks.start(self._enforce_end(self._attempt, within_s))
+
+    async def _enforce_end(self, attempt: int, within_s: float) -> None:
+        """The keeper writes the logs, so a file system that hangs can keep it from ending anything."""
+        patience_s = within_s + _KEEPER_LATE_AFTER_S
+        while not await self.changes.until(lambda: self.cleared or self._attempt != attempt, patience_s):
+            if not await self.template.responds(_KEEPER_LATE_AFTER_S):
+                self._say(
+                    "the ranks' parent process is stuck, perhaps in writing a log, and is being killed."
+                )
+                self.template.kill()
+                return
+            patience_s = _KEEPER_LATE_AFTER_S
+
     def hurry(self) -> None:
         """End the attempt for a restart. A rank whose script is over may still run its exit handlers."""
         self._hurried = True
         over = [number for number, rank in self.ranks.items() if has_failed(rank.state)]
-        grace_s = self._plan.settings.grace_s
-        self.template.tell("end", signal=signal.SIGKILL, within_s=grace_s, sparing=over)
+        self.end(signal.SIGKILL, self._plan.settings.grace_s, over)
         for rank in self.ranks.values():
             rank.kill_if_cleaned_up()
 

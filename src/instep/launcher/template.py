@@ -32,7 +32,7 @@ class Template:
         self._plan, self._env, self._stdin = plan, env, stdin
         self._tasks = Tasks()
         self._writer: asyncio.StreamWriter | None = None
-        self._drained = asyncio.Event()
+        self._drained, self._heard = asyncio.Event(), asyncio.Event()
         self.temp_folder = _make_temp_folder()
         self._config: Json = {
             "kind": plan.program.kind,
@@ -95,6 +95,7 @@ class Template:
             with contextlib.suppress(OSError, ValueError):
                 while line := await reader.readline():
                     message = json.loads(line)
+                    self._heard.set()
                     take(message)
             self._writer.close()
             if message["type"] != "tainted":
@@ -126,6 +127,13 @@ class Template:
             transport.close()
             connection.close()
             drained.set()
+
+    async def responds(self, within_s: float) -> bool:
+        self._heard.clear()
+        self.tell("ping")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._heard.wait(), within_s)
+        return self._heard.is_set()
 
     async def drained(self) -> None:
         await self._drained.wait()

@@ -1,10 +1,12 @@
 """Describes what this rank is doing, as JSON values. Runs in the probe's thread while the script goes on."""
 
+import gc
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -20,7 +22,7 @@ _MOST_FRAMES = 60
 _MOST_TRACEBACK_CHARACTERS = 30_000
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _RENDEZVOUS = os.path.join("instep", "dist", "rendezvous.py")
-_DEBUGGERS = (os.sep + "pdb.py", os.sep + "bdb.py")
+_DEBUGGERS = [os.path.join(os.path.dirname(os.__file__), name) for name in ("pdb.py", "bdb.py")]
 # The flight recorder has no entry for these.
 _UNRECORDED = ("init_process_group", "new_group", "send", "recv", "monitored_barrier")
 
@@ -59,7 +61,7 @@ class Observer:
             "waiting": waiting,
             "waited_s": self.waited_s,
             "patient": state.patient > 0,
-            "debugging": any(frame.f_code.co_filename.endswith(_DEBUGGERS) for frame, _ in frames),
+            "debugging": any(frame.f_code.co_filename in _DEBUGGERS for frame, _ in frames),
             "stop_asked": state.stop_asked,
             "stop_agreed": state.stop_agreed,
         }
@@ -107,13 +109,30 @@ class Observer:
         return found + recorded
 
     def _frames(self) -> Frames:
-        top = sys._current_frames().get(self._main)
+        frames = _by_thread(sys._current_frames)
+        top = frames.get(self._main)
+        if top and top.f_code.co_name == "_shutdown" and top.f_code.co_filename == threading.__file__:
+            # The main thread only waits for the script's other threads, so show one of those.
+            working = (thread.ident for thread in threading.enumerate() if not thread.daemon)
+            top = next((frames[ident] for ident in working if ident != self._main and ident in frames), top)
         return list(traceback.walk_stack(top))[::-1] if top else []
 
     def _error_in_flight(self) -> BaseException | None:
-        found: Any = sys._current_exceptions().get(self._main)
+        found: Any = _by_thread(sys._current_exceptions).get(self._main)
         error: BaseException | None = found[1] if isinstance(found, tuple) else found  # a tuple before 3.12
         return error
+
+
+def _by_thread(look: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Python 3.11 may collect garbage in there, holding a lock that every starting thread needs. A finalizer that
+    let go of the GIL would then freeze the rank."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return look()
+    gc.disable()
+    try:
+        return look()
+    finally:
+        gc.enable()
 
 
 def _traceback_frames(trace: TracebackType | None) -> Frames:

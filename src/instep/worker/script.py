@@ -111,12 +111,19 @@ def _execute(kind: str, argv: list[str]) -> BaseException | None:
     return None
 
 
+def _is_plain(hook: Any) -> bool:
+    """Python's own hook, perhaps inside those with which torch adds the rank to each line."""
+    if getattr(hook, "__module__", "").startswith("torch.distributed"):
+        inner = [cell.cell_contents for cell in getattr(hook, "__closure__", None) or ()]
+        return all(map(_is_plain, filter(callable, inner)))
+    return hook is sys.__excepthook__
+
+
 def _print_traceback(error: BaseException, log_fd: int | None) -> None:
     """A plain traceback goes to the log alone: the report shows the one that matters, once."""
     hook = sys.excepthook
-    plain = hook is sys.__excepthook__ or getattr(hook, "__module__", "").startswith("torch.distributed")
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-    if log_fd is None or not plain:
+    if log_fd is None or not _is_plain(hook):
         hook(type(error), error, error.__traceback__)
         return
     with contextlib.redirect_stderr(io.StringIO()) as text:

@@ -16,10 +16,12 @@ _SIZED_ALIKE = ("all_reduce", "broadcast", "all_gather", "reduce", "_all_gather_
 def _dumps(*, entries: bool) -> list[dict[str, Any]]:
     """The flight recorders of Gloo and NCCL."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
+    # Reading a recorded stack makes torch import its compiler, which takes seconds if no optimizer has done so.
+    stacks = entries and "torch._inductor" in sys.modules
     found = []
     for name in ("_dump_fr_trace", "_dump_nccl_trace"):
         with contextlib.suppress(Exception):
-            found.append(pickle.loads(getattr(c10d, name)(entries, entries, False)))
+            found.append(pickle.loads(getattr(c10d, name)(entries, stacks, False)))
     return found
 
 
