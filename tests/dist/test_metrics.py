@@ -5,6 +5,7 @@ import torch
 from support.ranks import run_ranks
 
 import instep
+from instep import activity
 from instep.errors import InstepError, Mismatch
 
 
@@ -64,3 +65,12 @@ def test_what_has_no_mean_is_refused():
         return instep.mean(instep.rank())
 
     assert run_ranks(2, work) == [0.5, 0.5]
+
+
+def test_a_compiled_step_may_take_means_and_ask_whether_to_stop():
+    def work():
+        step = torch.compile(lambda t: (instep.mean(t.sum()) * 2, instep.should_stop()), backend="eager")
+        results = [step(torch.full((2,), instep.rank() + 1.0)) for _ in range(3)]
+        return [(value.item(), stop) for value, stop in results], activity.state.stop_asked
+
+    assert run_ranks(2, work, env={"INSTEP_SHM": "0"}) == [([(6.0, False)] * 3, True)] * 2

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from instep.dist import runtime
+from instep.dist import eager, runtime
 from instep.dist.members import Group
 from instep.dist.transport import Transport, shared_transport
 from instep.errors import InstepError, Mismatch
@@ -34,6 +34,7 @@ def mean(value: Tensor, weight: Weight = 1, *, group: Group = None) -> Tensor: .
 def mean(value: float | None, weight: Weight = 1, *, group: Group = None) -> float: ...
 @overload
 def mean(value: Mapping[Any, Any], weight: Weight = 1, *, group: Group = None) -> dict[Any, Any]: ...
+@eager.never_inlined
 def mean(value: Any, weight: Weight = 1, *, group: Group = None) -> Any:
     """The weighted mean of ``value`` over all ranks, summed in float64 and the same on each.
 

@@ -13,7 +13,7 @@ import torch
 
 from instep import activity
 from instep.discovery import slurm
-from instep.dist import runtime
+from instep.dist import eager, runtime
 from instep.dist.base_transport import Done, Pending
 from instep.dist.transport import open_transport
 from instep.errors import InstepError, UsageError
@@ -99,6 +99,7 @@ _earlier_handlers: dict[int, Any] = {}
 _forking = threading.local()
 
 
+@eager.never_inlined
 def should_stop() -> bool:
     """Whether the job has been asked to stop. It turns true on all ranks at the same call, and stays true.
 
