@@ -79,7 +79,7 @@ class Window(Generic[T]):
         """Of this rank's items that no reduction has seen."""
         self._flags = 0
         self._earlier: list[tuple[Tensor, Tensor]] = []
-        self._fingerprint: list[tuple[int, int]] = []
+        self._fingerprint: list[int] = []
 
     def __len__(self) -> int:
         return len(self._microbatches)
@@ -209,8 +209,9 @@ class Window(Generic[T]):
             self._fingerprint = self._take_fingerprint()
         self._failed = False
 
-    def _take_fingerprint(self) -> list[tuple[int, int]]:
-        return [(id(gradient := param.grad), internals.version(gradient)) for param in self._params]
+    def _take_fingerprint(self) -> list[int]:
+        gradients = [param.grad for param in self._params]
+        return [*map(id, gradients), *map(internals.version, gradients)]
 
     def _clear(self) -> None:
         for param in self._params:

@@ -22,7 +22,7 @@ class Roster:
         self.refs = [weakref.ref(param) for _, param in pairs]
         self.forms = [layout.form_of(param) for _, param in pairs]
         self.checksum = sameness.checksum(self.describe())
-        self._glance: list[tuple[int, torch.dtype] | None] = []
+        self._glance: list[int | torch.dtype] = []
 
     def alive(self) -> list[tuple[str, Tensor]]:
         pairs = zip(self.names, self.refs, strict=True)
@@ -39,8 +39,11 @@ class Roster:
         """Each parameter's state, and whether any was moved, cast or reshaped since the last look."""
         params = [ref() for ref in self.refs]
         states = bytes(map(_state_of, params))
-        # Each such change gives a parameter new memory, which is cheap to see.
-        glance = [None if param is None else (param.data_ptr(), param.dtype) for param in params]
+        # Each such change gives a parameter new memory, which is cheap to see. A tuple for each would be
+        # dear: thousands of them set off full garbage collections.
+        alive = [param for param in params if param is not None]
+        glance: list[int | torch.dtype] = [param.data_ptr() for param in alive]
+        glance += [param.dtype for param in alive]
         if glance == self._glance:
             return states, False
         self._glance = glance

@@ -40,8 +40,8 @@ class _Flight:
     work: Pending
     payload: Tensor
     factor: float
-    gradients: list[tuple[Tensor | None, int]]
-    """What was sent, with its version."""
+    gradients: list[Tensor | None]
+    versions: list[int]
     outdated: bool = False
 
 
@@ -154,8 +154,8 @@ class WireBuckets(Buckets):
         else:
             payload = bucket.flat * factor if aliased else bucket.flat.mul_(factor)
         gradients = [self.roster.gradient(index) for index in bucket.plan.members]
-        sent = [(gradient, internals.version(gradient)) for gradient in gradients]
-        bucket.flight = _Flight(self._link.start_sum(payload), payload, factor, sent)
+        versions = list(map(internals.version, gradients))
+        bucket.flight = _Flight(self._link.start_sum(payload), payload, factor, gradients, versions)
 
     def _land(self, bucket: _Bucket) -> Tensor | None:
         flight, bucket.flight = bucket.flight, None
@@ -170,7 +170,9 @@ class WireBuckets(Buckets):
             return True
         return any(
             self.roster.gradient(index) is not gradient or internals.version(gradient) != version
-            for index, (gradient, version) in zip(bucket.plan.members, flight.gradients, strict=True)
+            for index, gradient, version in zip(
+                bucket.plan.members, flight.gradients, flight.versions, strict=True
+            )
         )
 
 
