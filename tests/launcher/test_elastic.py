@@ -114,3 +114,15 @@ def test_killing_the_launcher_in_an_allocation_leaves_nothing(jobs, slurm):
     next(p for p in slurm.processes("head") if p.name() == "instep").kill()
     assert slurm.survivors("node1", "node2", within_s=20) == []
     job.process.communicate("\n")
+
+
+def test_when_every_node_of_an_elastic_job_is_preempted_it_stops(jobs, slurm):
+    jobs.script(PLAIN, "signal.signal(15, lambda *_: sys.exit(75))\nprint('ready'); time.sleep(600)")
+    job = batch(jobs, slurm, "-n 1 --nnodes 1:2")
+    wait_for_output(jobs, "ready", 2)
+    for host in ("node1", "node2"):
+        next(
+            p for p in slurm.processes(host) if p.cmdline()[1:] == ["-P", "-m", "instep.launcher.remote"]
+        ).terminate()
+    wait_for_output(jobs, "stopped by SIGTERM")
+    wait_until(lambda: state_of(slurm, job) == "FAILED")

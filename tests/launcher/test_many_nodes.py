@@ -221,3 +221,40 @@ def test_all_nodes_restart_together(jobs, cluster):
     job = jobs.run("--hosts node1:1,node2:1 --max-restarts 2", on=(cluster, "head"))
     assert job.out.count("done 2") == 2
     assert [failure["culprit"]["host"] for failure in job.report["failures"]] == ["node1", "node2"]
+
+
+def test_node_0_may_call_itself_localhost(jobs, cluster):
+    jobs.script(PLAIN, "print(os.environ['MASTER_ADDR'])")
+    first = jobs.start("-n 1 --nnodes 2 --node-rank 0 --master-addr localhost", on=(cluster, "node1"))
+    assert cluster.address("node1") in joined(jobs, cluster, "node2", 1).finish(0).out
+    first.finish(0)
+
+
+def test_a_replacement_may_come_before_the_loss_is_noticed(jobs, cluster):
+    jobs.script(PLAIN, "print('ready'); time.sleep(600 * (os.environ['INSTEP_ATTEMPT'] == '0'))")
+    options = "-n 1 --max-restarts 1 --node-timeout 6"
+    first, second = joined(jobs, cluster, "node1", 0, options), joined(jobs, cluster, "node2", 1, options)
+    second.wait_for("ready")
+    cluster.crash("node2")
+    assert joined(jobs, cluster, "node3", 1, options).finish(0).out == "[rank 1] ready\n"
+    assert first.finish(0).report["restarts"] == 1
+    second.process.wait()
+
+
+def test_killing_a_suspended_node_does_not_leave_the_job_frozen(jobs, cluster):
+    jobs.script(PLAIN, WAIT)
+    first, second = joined(jobs, cluster, "node1", 0), joined(jobs, cluster, "node2", 1)
+    second.wait_for("ready")
+    second.signal(signal.SIGTSTP)
+    first.wait_for("suspended from node2")
+    second.signal(signal.SIGKILL)
+    second.finish(-9)
+    assert first.finish(1).culprit == (1, "lost-node")
+
+
+def test_under_srun_the_report_is_printed_once(jobs, slurm):
+    jobs.script(PLAIN, "assert rank != 2\ntime.sleep(600)")
+    assert (
+        jobs.run("", on=(slurm, "head"), before=["srun", "-N2", "-n4"], status=1).err.count("AssertionError")
+        == 1
+    )

@@ -162,3 +162,13 @@ def test_a_failure_after_an_agreed_stop_does_not_restart(jobs):
         RUNTIME, "instep.should_stop()\nos.kill(os.getpid(), signal.SIGUSR1)\nassert not instep.should_stop()"
     )
     assert jobs.run("-n 1 --max-restarts 2", status=1).report["restarts"] == 0
+
+
+def test_a_script_with_its_own_handler_may_exit_75(jobs):
+    jobs.script(
+        PLAIN, "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(75))\nprint('ready'); time.sleep(600)"
+    )
+    job = jobs.start("-n 2 --max-restarts 2")
+    job.wait_for("ready", 2)
+    job.signal(signal.SIGUSR1)
+    assert (job.finish(75).report["outcome"], job.report["restarts"]) == ("stopped", 0)

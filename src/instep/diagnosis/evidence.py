@@ -83,6 +83,8 @@ class RankState:
     debugging: bool = False
     stop_asked: bool = False
     stop_agreed: bool = False
+    signalled: bool = False
+    """The launcher has passed it a signal."""
     stderr_tail: str = ""
     finding: str = ""
     """What the host can tell about a death by signal."""

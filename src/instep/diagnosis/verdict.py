@@ -45,7 +45,9 @@ class Verdict:
 
 
 def has_failed(state: RankState) -> bool:
-    stopped = state.exit_code == STOPPED and (state.stop_agreed or state.condition == "unwatched")
+    stopped = state.exit_code == STOPPED and (
+        state.stop_agreed or state.signalled or state.condition == "unwatched"
+    )
     return state.exit_code not in (None, 0) and not stopped
 
 

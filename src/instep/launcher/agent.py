@@ -32,7 +32,7 @@ class Agent:
         self._unsent: list[tuple[str, Json]] = []
         self._ending: asyncio.Future[Report | UsageError] = asyncio.get_running_loop().create_future()
         self._keeper_gone = asyncio.Event()
-        self._suspended = False
+        self._suspended = self.gave_up = False
         self._unacknowledged = 0
         self._coordinator = "the coordinator"
         self._run = ""
@@ -97,6 +97,7 @@ class Agent:
         """End this node by itself. `ours` means that the fault lies here."""
         if self._ending.done():
             return
+        self.gave_up = True
         self._send("leaving", reason=reason)
         if not self._node.cleared:
             within_s = 0 if at_once else self._settings.grace_s
@@ -175,7 +176,7 @@ class Agent:
                 case "survey":
                     self._tasks.start(self._survey(peer, message))
                 case "signal":
-                    node.template.tell("signal", signal=message["signal"])
+                    node.forward(message["signal"])
                 case "end":
                     node.end(message["signal"], message["within_s"], message["sparing"])
                 case "hurry":

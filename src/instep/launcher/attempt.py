@@ -57,7 +57,7 @@ class Attempt:
         self._started_at = time.monotonic()
         self._kill_at: float | None = None
         self.stop_signal: int | None = None
-        self.forwarded: set[int] = set()
+        self.forwarded: dict[int, tuple[object, float]] = {}
         for member, seat in self._seats.items():
             member.send("start", seat=encode(seat))
 
@@ -88,9 +88,12 @@ class Attempt:
         for member in self.members:
             member.send(kind, **fields)
 
-    def forward(self, number: int) -> None:
-        self.forwarded.add(number)
-        self.tell("signal", signal=number)
+    def forward(self, number: int, source: object) -> None:
+        """Slurm signals every node's launcher at once, which is still one signal for the ranks."""
+        earlier, at = self.forwarded.get(number, (source, 0.0))
+        if earlier is source or time.monotonic() - at > 1:
+            self.forwarded[number] = source, time.monotonic()
+            self.tell("signal", signal=number)
 
     def stop(self, number: int, within_s: float) -> None:
         """Stop because of a signal from outside. Ranks get Ctrl-C as it is, and SIGTERM for any other."""

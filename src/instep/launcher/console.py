@@ -19,8 +19,17 @@ _RANK_COLOURS = (36, 35, 32, 33, 34)
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x1f\x7f]")
 
 
+def _is_terminal(descriptor: int) -> bool:
+    # Open MPI gives every task a pseudo-terminal, wherever its own output goes.
+    return (
+        os.isatty(descriptor)
+        and os.environ.get("TERM") != "dumb"
+        and "OMPI_COMM_WORLD_RANK" not in os.environ
+    )
+
+
 def wants_colour(descriptor: int) -> bool:
-    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return _is_terminal(descriptor) and not os.environ.get("NO_COLOR")
 
 
 def styled_note(text: str, colour: bool, *, alarming: bool = False) -> str:
@@ -82,7 +91,7 @@ class Console:
     def __init__(self) -> None:
         self._writers = {STDERR: _Writer(STDERR)}
         self._writers[STDOUT] = self._writers[STDERR] if _same_file() else _Writer(STDOUT)
-        self._is_terminal = {s: os.isatty(s) and os.environ.get("TERM") != "dumb" for s in self._writers}
+        self._is_terminal = {stream: _is_terminal(stream) for stream in self._writers}
         self._colour = {stream: wants_colour(stream) for stream in self._writers}
         self._live: dict[tuple[int, int], bytes] = {}
         self._drawn_rows = 0

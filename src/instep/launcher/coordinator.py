@@ -1,7 +1,6 @@
 """Leads a job: gathers nodes, runs attempts until one ends the job, and tells every node the same report."""
 
 import base64
-import datetime
 import os
 import signal
 import time
@@ -10,24 +9,24 @@ from dataclasses import replace
 from instep import STOPPED
 from instep.codec import Json, encode
 from instep.diagnosis import wording
-from instep.diagnosis.report import Culprit, Failure, Report, describe, mishaps
+from instep.diagnosis.report import Report, describe, mishaps
 from instep.diagnosis.verdict import Verdict
 from instep.launcher import policy, runs, seating
 from instep.launcher.attempt import Attempt, Result
 from instep.launcher.changes import Changes, Tasks
 from instep.launcher.console import Console
+from instep.launcher.gathering import gather
+from instep.launcher.history import History
 from instep.launcher.plan import Plan
 from instep.launcher.policy import Over
 from instep.launcher.roster import Member, Quorum, Roster
 from instep.launcher.terminal import Terminal
 from instep.launcher.variables import Seat
 
-_REMIND_EVERY_S = (3.0, 30.0)
-
 
 class Coordinator:
     def __init__(self, plan: Plan, quorum: Quorum, console: Console, run: str) -> None:
-        self._plan, self._settings, self._console, self._run = plan, plan.settings, console, run
+        self._settings, self._console, self._run = plan.settings, console, run
         self.changes = Changes()
         self.roster = Roster(quorum, run, plan.settings.node_timeout_s, self.changes)
         self.roster.take, self.roster.note = self._take, self.note
@@ -37,12 +36,9 @@ class Coordinator:
         """The address and port that the user chose for rank 0's store."""
         self.stopped_by_owner = False
         self._tasks = Tasks()
-        self._started = time.time()
+        self._history = History(run, (plan.program.target, *plan.program.args))
         self._attempt: Attempt | None = None
         self._running = False
-        self._verdicts: list[Verdict] = []
-        self._failures: list[Failure] = []
-        self._restarts = self._resizes = 0
         self._stop: tuple[int, str] | None = None
         self._interrupted_by: set[object] = set()
         self._stop_requested = ""
@@ -61,7 +57,7 @@ class Coordinator:
             if number == signal.SIGUSR1 and (attempt is None or self._resizing):
                 self.request_stop("SIGUSR1")
             if attempt is not None:
-                attempt.forward(number)
+                attempt.forward(number, source)
             return
         if source is not None and self._lets_go(source, number):
             return
@@ -76,9 +72,10 @@ class Coordinator:
         if attempt is not None:
             within_s = settings.save_grace_s if number == signal.SIGTERM else settings.grace_s
             attempt.stop(number, within_s)
-            attempt.end(
-                None, 0 if number == signal.SIGQUIT or (again and number == signal.SIGINT) else within_s
-            )
+            at_once = number == signal.SIGQUIT or (again and number == signal.SIGINT)
+            attempt.end(None, 0 if at_once else within_s)
+            if at_once:
+                self.roster.lose_patience()
         self._console.lose_patience(1.0)
         self.changes.notify()
 
@@ -102,12 +99,12 @@ class Coordinator:
             "run": self._run,
             "pid": os.getpid(),
             "folder": str(self.folder.path or ""),
-            "command": self._command(),
-            "uptime_s": time.time() - self._started,
+            "command": self._history.command,
+            "uptime_s": time.time() - self._history.started,
             "state": state,
             "nodes": len(attempt.members if attempt else self.roster.members),
             "world_size": attempt.world_size if attempt else 0,
-            "restarts": self._restarts,
+            "restarts": self._history.restarts,
             "ranks": [encode(found) for found in states],
         }
 
@@ -115,10 +112,12 @@ class Coordinator:
         """Returns once no rank is left anywhere. `dismiss` then lets the nodes go."""
         self._tasks.start(self._take_in_newcomers())
         while True:
-            gathered = await self._gather()
-            if isinstance(gathered, Report):
-                return gathered
-            if result := await self._run_attempt(gathered):
+            first = self._attempt is None
+            if shortage := await gather(self.roster, self._settings, lambda: self._stop, first=first):
+                return self._history.abandoned(*shortage)
+            if self._stop is not None:
+                return self._history.over(Over("stopped", 128 + self._stop[0]), self._stop[1])
+            if result := await self._run_attempt(self.roster.ready()):
                 report = self._after(result)
                 if report is not None:
                     return report
@@ -133,40 +132,6 @@ class Coordinator:
         self._tasks.cancel()
         self.roster.close()
 
-    async def _gather(self) -> list[Member] | Report:
-        roster, quorum, settings = self.roster, self.roster.quorum, self._settings
-        first = self._attempt is None
-        since = time.monotonic()
-        remind_at = since + _REMIND_EVERY_S[0]
-
-        def hopeless() -> bool:
-            return roster.misfit is not None and (roster.hopeless or (first and not quorum.elastic))
-
-        def settled() -> object:
-            return self._stop or hopeless() or (len(roster.members) >= quorum.least <= len(roster.ready()))
-
-        while not await self.changes.until(settled, min(1.0, settings.join_timeout_s)):
-            now, short = time.monotonic(), len(roster.members) < quorum.least
-            if short and now - since > settings.join_timeout_s:
-                host, missing = roster.missing()
-                waited = wording.duration(settings.join_timeout_s)
-                return self._abandon(
-                    host, f"gave up waiting for nodes after {waited} (--join-timeout): {missing}"
-                )
-            if short and now > remind_at:
-                remind_at = now + _REMIND_EVERY_S[1]
-                self.note(f"waiting for nodes: {roster.missing()[1]}")
-        if first and quorum.elastic:
-            await self.changes.until(
-                lambda: self._stop or len(roster.members) >= quorum.most, settings.last_call_s
-            )
-            await self.changes.until(lambda: self._stop or all(member.warm for member in roster.members), 60)
-        if self._stop is not None:
-            return self._report(Over("stopped", 128 + self._stop[0]))
-        if hopeless() and roster.misfit is not None:
-            return self._abandon(*roster.misfit)
-        return roster.ready()
-
     async def _run_attempt(self, members: list[Member]) -> Result | None:
         """None if a node was lost, or a signal came, before any rank started."""
         address, port = self.master
@@ -175,22 +140,15 @@ class Coordinator:
             port = reserved["port"] if reserved else None
         if not port or self._stop or any(member.lost for member in members):
             return None
-        number = self._attempt.number + 1 if self._attempt else 0
-        common = Seat(self._run, self.roster.quorum.job, number, self._restarts, address or "", port)
+        history = self._history
+        common = Seat(
+            self._run, self.roster.quorum.job, history.attempts, history.restarts, address or "", port
+        )
         seats = seating.seats(members, replace(common, stop_requested=bool(self._stop_requested)))
-        self._console.tagged = seats[0].world_size > 1
-        if self._settings.verbose or (self._attempt and self._attempt.members != members):
-            nodes = f"{len(members)} node{'s' if len(members) > 1 else ''}"
-            store = f"{seats[-1].master_addr} port {port}"
-            self.note(
-                f"starting {wording.ranks(range(seats[0].world_size))} on {nodes}; rank 0 is at {store}"
-            )
-        if self._settings.show_ranks and min(self._settings.show_ranks) >= seats[0].world_size and not number:
-            self.note(
-                f"--show-ranks names none of the job's {seats[0].world_size} ranks, so no output is shown."
-            )
-        if self._settings.verbose and not number:
-            self.note(f"run {self._run}, logs in {self.folder.path}")
+        self._announce(members, seats[-1])
+        history.attempts += 1
+        history.world_size = seats[0].world_size
+        self._console.tagged = history.world_size > 1
         self._attempt = Attempt(members, seats, self._settings, self.changes, self.note)
         self._running, self._resizing = True, False
         try:
@@ -200,85 +158,65 @@ class Coordinator:
             self.terminal.reset()
             self._console.forget_live_lines()
 
+    def _announce(self, members: list[Member], seat: Seat) -> None:
+        verbose, shown = self._settings.verbose, self._settings.show_ranks
+        if verbose or (self._attempt and self._attempt.members != members):
+            where = f"{len(members)} node{'s' * (len(members) > 1)}; rank 0 is at {seat.master_addr}"
+            self.note(f"starting {wording.ranks(range(seat.world_size))} on {where} port {seat.master_port}")
+        if verbose and not seat.attempt:
+            self.note(f"run {self._run}, logs in {self.folder.path}")
+        if shown and min(shown) >= seat.world_size and not seat.attempt:
+            self.note(f"--show-ranks names none of the job's {seat.world_size} ranks, so no output is shown.")
+
     def _objection_to_going_on(self, verdict: Verdict) -> str | None:
-        if self._stop or self._stop_requested:
-            return ""
-        if verdict.culprit.stop_agreed and not (
-            self._resizing or any(m.leaving for m in self.roster.members)
-        ):
+        """None to start the ranks again. An empty objection needs no telling."""
+        reshaping = self._resizing or any(member.leaving for member in self.roster.members)
+        if self._stop or self._stop_requested or (verdict.culprit.stop_agreed and not reshaping):
             return ""
         if self._is_resize(verdict):
             return None
         if verdict.kind == "lost-node" and not self.roster.replaces_nodes:
             return ""
-        return policy.reason_to_give_up([*self._verdicts, verdict], self._restarts, self._settings)
+        return policy.reason_to_give_up(
+            [*self._history.verdicts, verdict], self._history.restarts, self._settings
+        )
 
     def _is_resize(self, verdict: Verdict) -> bool:
         return verdict.kind == "lost-node" and self.roster.quorum.elastic and not self.roster.hopeless
 
     def _after(self, result: Result) -> Report | None:
         """The job's report, or None if it goes on."""
-        ending, leavers = result.ending, [member for member in self.roster.members if member.leaving]
-        final = self._stop or self._stop_requested
-        for member in leavers if not final else ():
+        ending, history, roster = result.ending, self._history, self.roster
+        leavers = [member for member in roster.members if member.leaving]
+        # Hosts that instep started don't come back once they have left, so too few may be all there will be.
+        if (
+            leavers
+            and len(roster.ready()) < roster.quorum.least
+            and (roster.quorum.host_names or not roster.replaces_nodes)
+        ):
+            self._stop = self._stop or (signal.SIGTERM, "SIGTERM")
+        stopped_by = self._stop[1] if self._stop else self._stop_requested
+        for member in leavers if not stopped_by else ():
             self._release(member, STOPPED if ending == Over("stopped", STOPPED) else 128 + signal.SIGTERM)
         if isinstance(ending, Over):
-            if final or not (leavers or self._resizing) or ending.outcome == "success":
-                return self._report(ending, mishaps(result.states))
-            self._resizes += 1
+            if stopped_by or not (leavers or self._resizing) or ending.outcome == "success":
+                return history.over(ending, stopped_by, mishaps(result.states))
+            history.resizes += 1
             return None
-        failure = describe(
-            ending, result.states, self._attempt.number if self._attempt else 0, result.after_s
-        )
+        failure = describe(ending, result.states, history.attempts - 1, result.after_s)
         objection = self._objection_to_going_on(ending)
-        self._verdicts.append(ending)
-        self._failures.append(failure)
+        history.verdicts.append(ending)
+        history.failures.append(failure)
         if objection is not None:
-            return self._report(failure, objection)
+            return history.failed(objection)
         if self._is_resize(ending):
-            self._resizes += 1
+            history.resizes += 1
             self.note(f"{failure.text}\ngoing on without it", alarming=True)
         else:
-            self._restarts += 1
-            counted = f"restart {self._restarts} of {self._settings.max_restarts}"
+            history.restarts += 1
+            counted = f"restart {history.restarts} of {self._settings.max_restarts}"
             self.note(f"{failure.text}\nstarting all ranks again ({counted})", alarming=True)
         return None
-
-    def _abandon(self, host: str, reason: str) -> Report:
-        attempt = self._attempt.number + 1 if self._attempt else 0
-        self._failures.append(Failure(attempt, Culprit(None, host, "lost-node", reason), 1, reason))
-        return self._report(self._failures[-1])
-
-    def _report(self, ending: Over | Failure, remark: str = "") -> Report:
-        duration_s = time.time() - self._started
-        if isinstance(ending, Failure):
-            outcome, culprit, text = "failed", ending.culprit, ending.text
-        else:
-            outcome, culprit, text = ending.outcome, None, f"finished after {wording.duration(duration_s)}"
-            if outcome == "stopped":
-                why = self._stop[1] if self._stop else self._stop_requested or "a signal to the ranks"
-                why = (
-                    why
-                    if ending.exit_code == STOPPED or self._stop
-                    else wording.signal_name(ending.exit_code - 128)
-                )
-                text = f"stopped by {why} after {wording.duration(duration_s)}"
-                text += ". Run the same command to resume (status 75)." if ending.exit_code == STOPPED else ""
-            elif self._restarts:
-                text += f", with {self._restarts} restart{'s' if self._restarts > 1 else ''}"
-        started = datetime.datetime.fromtimestamp(self._started).astimezone().isoformat(timespec="seconds")
-        return Report(
-            *(outcome, ending.exit_code, self._restarts, culprit, tuple(self._failures), self._resizes),
-            world_size=self._attempt.world_size if self._attempt else 0,
-            run=self._run,
-            command=self._command(),
-            started=started,
-            duration_s=round(duration_s, 3),
-            text=f"{text}\n{remark}".strip(),
-        )
-
-    def _command(self) -> tuple[str, ...]:
-        return self._plan.program.target, *self._plan.program.args
 
     def _lets_go(self, member: Member, number: int) -> bool:
         """A signal to a spare node, or SIGTERM to one node of an elastic job, ends that node and not the job."""
@@ -335,10 +273,18 @@ class Coordinator:
                 self.take_signal(int(message["signal"]), member)
             case "suspend":
                 self.suspend(bool(message["suspended"]))
+                if message["suspended"]:
+                    self._tasks.start(self._resume_without(member))
             case "debugger":
                 self.terminal.take(int(message["rank"]), message["prompting"])
             case "ended" | "stall" | "cleared" if self._attempt is not None:
                 self._attempt.take(member, message)
+
+    async def _resume_without(self, member: Member) -> None:
+        """A launcher that is killed while Ctrl-Z holds it would leave the whole job frozen."""
+        self.note(f"the job is suspended from {member.hello.host}")
+        await self.changes.until(lambda: member.lost or not self.roster.suspended)
+        self.suspend(False)
 
     async def _reply(self, member: Member, question: int, request: str | None) -> None:
         if request is None:

@@ -59,6 +59,8 @@ async def find(
     if joined.address is None:
         return await _find_over_mpi(joined, secret, within_s)
     name, port = joined.address, joined.port
+    # Node 0 may call itself localhost while the others use its name.
+    one_host = joined.shares_node or joined.max_nodes == 1
     since, told = time.monotonic(), False
     while True:
         taken = False
@@ -66,7 +68,7 @@ async def find(
             joined.node_rank is None and await in_thread(network.is_this_host, name)
         ):
             try:
-                return network.listen(port, loopback=name in ("localhost", "127.0.0.1"))
+                return network.listen(port, loopback=one_host and name in ("localhost", "127.0.0.1"))
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise UsageError(

@@ -13,7 +13,7 @@ from instep import STOPPED
 from instep.codec import encode
 from instep.diagnosis import wording
 from instep.diagnosis.report import Report
-from instep.discovery import network
+from instep.discovery import discover_launchers, network, slurm
 from instep.errors import UsageError
 from instep.launcher import dialing, limits, runs, signals
 from instep.launcher.agent import Agent
@@ -27,6 +27,8 @@ from instep.launcher.node import Node
 from instep.launcher.plan import Joined, Local, Nproc, OverSsh, Plan
 from instep.launcher.roster import Quorum
 from instep.launcher.starters import Starters
+
+_SHARED_SCREEN = ("slurm", "openmpi", "mpich", "mvapich", "pals", "lsf")
 
 
 def run(plan: Plan) -> int:
@@ -148,11 +150,15 @@ class Job:
             )
         found = finding.result()
         if isinstance(found, Link):
-            found.send("hello", **encode(replace(hello, has_console=True)))
+            # srun and mpirun join their tasks' output, where one copy of each note and of the report is enough.
+            task = discover_launchers(os.environ)
+            own_screen = task is None or task.source not in _SHARED_SCREEN
+            found.send("hello", **encode(replace(hello, has_console=own_screen)))
             self._hand_signals_to(agent.pass_on_signal, agent.suspend)
             self._desk.answer = agent.answer
             report = await agent.serve(found)
-            return self._show(report, self._store(report, node.folder))
+            problem = self._store(report, node.folder)
+            return self._show(report, problem) if own_screen or agent.gave_up else report
         coordinator = self._coordinator(quorum)
         coordinator.roster.replaces_nodes = joined.address is not None
         node.folder = coordinator.folder
@@ -222,7 +228,7 @@ class Job:
         return report
 
     async def _requeue(self) -> None:
-        job = os.environ.get("SLURM_JOB_ID")
+        job = slurm.job_argument(os.environ)
         problem = await in_thread(limits.obstacle_to_requeue, job) if job else "this is not a Slurm job"
         if job and not problem:
             self._console.note(f"putting Slurm job {job} back in the queue")

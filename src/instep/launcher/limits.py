@@ -54,8 +54,11 @@ def requeue(job: str) -> str | None:
 
 
 def _run(*command: str) -> str:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}  # they filter
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise OSError(f"{command[0]} failed: {error}") from None
     if done.returncode:

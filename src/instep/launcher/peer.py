@@ -41,12 +41,14 @@ class Peer:
         self.send("reply", id=question["id"], **fields)
 
     async def receive(self) -> Json | None:
-        """The next message that is neither a heartbeat nor an answer."""
+        """The next message that is neither a sign of life nor an answer."""
         while (message := await self.link.receive()) is not None:
             if message["type"] == "reply":
                 answer = self._questions.get(message.get("id", -1))
                 if answer is not None and not answer.done():
                     answer.set_result(message)
+            elif message["type"] == "ping":
+                self.reply(message)
             elif message["type"] != "beat":
                 return message
         self.give_up()

@@ -34,6 +34,8 @@ class Member(Peer):
         self.hello = hello
         self.warm = False
         self.leaving = False
+        self.resigned = False
+        """It gave up because of a fault of its own."""
         self.lost: str | None = None
 
     @property
@@ -117,7 +119,15 @@ class Roster:
             return
         if any(member.hello.instance == hello.instance for member in self.members):
             link.close()  # our own node 0, checking whether the address leads here
-        elif reason := self._objection(hello):
+            return
+        if twin := self._by_rank.get(
+            -1 if hello.node_rank is None or hello.job != self.quorum.job else hello.node_rank
+        ):
+            # This may be the replacement of a node whose death has not been noticed yet.
+            while await twin.ask("ping", self._timeout_s / BEATS_PER_TIMEOUT) is None and not twin.lost:
+                link.send("beat")
+                await asyncio.sleep(0)
+        if reason := self._objection(hello):
             self._say_once(f"turned away a node: {wording.printable(reason)}")
             link.send("refused", reason=reason)
             await link.flush()
@@ -161,6 +171,7 @@ class Roster:
                 if message["type"] == "warm":
                     member.warm = True
                 elif message["type"] == "leaving":
+                    member.resigned = True
                     self.lose(member, str(message["reason"]))
                 else:
                     self.take(member, message)
@@ -171,6 +182,17 @@ class Roster:
         self.connected -= 1
         member.link.close()
         self.lose(member, reason)
+
+    def lose_patience(self) -> None:
+        """The user wants the job gone now: don't wait long for a node that is cut off."""
+
+        async def check(member: Member) -> None:
+            if await member.ask("ping", 1.0) is None:
+                self.lose(member, "it did not answer")
+                member.link.abort()
+
+        for member in self.members:
+            self._tasks.start(check(member))
 
     def despair(self, host: str, reason: str) -> None:
         self.misfit, self.hopeless, self.replaces_nodes = self.misfit or (host, reason), True, False

@@ -7,6 +7,7 @@ end tells the agent that the launcher or the connection is gone.
 import asyncio
 import contextlib
 import json
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,7 +20,9 @@ from instep.launcher.roster import Roster
 from instep.launcher.ssh import ssh_argv
 
 _MODULE = "instep.launcher.remote"
-_REDIAL_AFTER_S = 2.0
+_REDIAL_AFTER_S, _SETTLED_AFTER_S = 2.0, 60.0
+# It says these on every preemption, and still gives the tasks their time.
+_SRUN_CHATTER = ("srun: got SIGCONT", "srun: forcing job termination")
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,9 @@ class Starters:
     async def _keep_host(self, name: str, argv: Sequence[str], orders: Orders) -> None:
         """Start a host's agent, and again whenever it is lost and the job may want it back."""
         roster, index, complained = self._roster, orders.node_rank or 0, False
-        has_joined = False
+        has_joined, relapses = False, 0
         while True:
+            began = time.monotonic()
             process = await self._start(name, argv, orders)
             if process is None:
                 return None
@@ -111,11 +115,17 @@ class Starters:
             if not member and not complained:
                 self._note(f"{reason}\n  Trying again until it answers.")
             complained = not member
-            await asyncio.sleep(_REDIAL_AFTER_S)
+            # Each return interrupts the job, so a host that keeps failing by itself is asked less and less often.
+            if member:
+                relapsed = member.resigned and time.monotonic() - began < _SETTLED_AFTER_S
+                relapses = relapses + 1 if relapsed else 0
+            await asyncio.sleep(_REDIAL_AFTER_S * (2 ** min(relapses, 9) if member else 1))
 
     async def _keep_step(self, argv: Sequence[str], orders: Orders) -> None:
         if process := await self._start("srun", argv, orders):
-            await self._follow(process, lambda line: None if self._closing else self._note(line))
+            await self._follow(
+                process, lambda line: None if self._closing or line in _SRUN_CHATTER else self._note(line)
+            )
             self._roster.despair(
                 "", f"srun {wording.ending(process.returncode or 0)} before all nodes were there"
             )

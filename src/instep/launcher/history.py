@@ -1,0 +1,62 @@
+"""What has happened in a job so far, and the report that sums it up."""
+
+import datetime
+import time
+from dataclasses import dataclass, field
+
+from instep import STOPPED
+from instep.diagnosis import wording
+from instep.diagnosis.report import Culprit, Failure, Report
+from instep.diagnosis.verdict import Verdict
+from instep.launcher.policy import Over
+
+
+@dataclass
+class History:
+    run: str
+    command: tuple[str, ...]
+    started: float = field(default_factory=time.time)
+    attempts: int = 0
+    restarts: int = 0
+    resizes: int = 0
+    world_size: int = 0
+    verdicts: list[Verdict] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+
+    def over(self, ending: Over, stopped_by: str, remark: str = "") -> Report:
+        took = wording.duration(time.time() - self.started)
+        if ending.outcome == "success":
+            restarts = f", with {self.restarts} restart{'s' * (self.restarts > 1)}" if self.restarts else ""
+            text = f"finished after {took}{restarts}"
+        elif ending.exit_code == STOPPED:
+            why = stopped_by or "a signal"
+            text = f"stopped by {why} after {took}. Run the same command to resume (status {STOPPED})."
+        else:
+            text = f"stopped by {stopped_by or wording.signal_name(ending.exit_code - 128)} after {took}"
+        return self._report(ending.outcome, ending.exit_code, None, f"{text}\n{remark}")
+
+    def failed(self, remark: str = "") -> Report:
+        """Of the last failure."""
+        failure = self.failures[-1]
+        return self._report("failed", failure.exit_code, failure.culprit, f"{failure.text}\n{remark}")
+
+    def abandoned(self, host: str, reason: str) -> Report:
+        """For lack of nodes."""
+        self.failures.append(Failure(self.attempts, Culprit(None, host, "lost-node", reason), 1, reason))
+        return self.failed()
+
+    def _report(self, outcome: str, exit_code: int, culprit: Culprit | None, text: str) -> Report:
+        return Report(
+            outcome,
+            exit_code,
+            self.restarts,
+            culprit,
+            tuple(self.failures),
+            self.resizes,
+            self.world_size,
+            self.run,
+            self.command,
+            datetime.datetime.fromtimestamp(self.started).astimezone().isoformat(timespec="seconds"),
+            round(time.time() - self.started, 3),
+            text.strip(),
+        )
