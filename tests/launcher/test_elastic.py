@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import time
 
 from support.cluster import wait_until
 from support.jobs import INSTEP, PLAIN
@@ -83,7 +84,13 @@ def test_slurm_requeues_a_stopped_job_and_not_a_cancelled_one(jobs, cluster):
     cluster.run("head", ["scancel", "--batch", "--signal=USR1", job])
     wait_for_output(jobs, "back in the queue")
     wait_until(lambda: state_of(cluster, job) == "PENDING")
-    cluster.run("head", ["scontrol", "update", f"JobId={job}", "StartTime=now"])
+
+    def started_again():
+        # Slurm delays a requeued job by two minutes, and does so anew if it starts in the second that it ended.
+        cluster.run("head", ["scontrol", "update", f"JobId={job}", "StartTime=now"], check=False)
+        return (jobs.folder / "out.txt").read_text().count("training as") == 4 or time.sleep(1)
+
+    wait_until(started_again, 120)
     wait_for_output(jobs, "training as", 4)
     cluster.run("head", ["scancel", job])
     seen = wait_for_output(jobs, "not requeued")

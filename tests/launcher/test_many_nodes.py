@@ -258,3 +258,15 @@ def test_under_srun_the_report_is_printed_once(jobs, slurm):
         jobs.run("", on=(slurm, "head"), before=["srun", "-N2", "-n4"], status=1).err.count("AssertionError")
         == 1
     )
+
+
+def test_the_interpreter_arrives_as_data_after_the_paths_that_it_needs(jobs, cluster):
+    jobs.script("print('ran')")
+    python = jobs.folder / jobs.script(
+        f'#!/bin/sh\n[ "$LD_LIBRARY_PATH" = "/a b" ] && exec {sys.executable} "$@"', name="$(it's)!"
+    )
+    python.chmod(0o755)
+    job = jobs.run(
+        f"--hosts node1:1 --python {python}", on=(cluster, "head"), env={"LD_LIBRARY_PATH": "/a b"}
+    )
+    assert job.out == "ran\n"

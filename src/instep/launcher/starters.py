@@ -17,7 +17,7 @@ from instep.discovery import network
 from instep.launcher.changes import Tasks
 from instep.launcher.plan import Local, Nproc, OverSrun, OverSsh, Plan
 from instep.launcher.roster import Roster
-from instep.launcher.ssh import ssh_argv
+from instep.launcher.ssh import opening, ssh_argv
 
 _MODULE = "instep.launcher.remote"
 _REDIAL_AFTER_S, _SETTLED_AFTER_S = 2.0, 60.0
@@ -58,7 +58,7 @@ class Starters:
                 own = replace(
                     orders, plan=replace(plan, env=plan.env | slots), nproc=host.nproc, node_rank=index
                 )
-                argv = ssh_argv(placement.ssh, host, plan.program.python, _MODULE)
+                argv = ssh_argv(placement.ssh, host, _MODULE)
                 self._tasks.start(self._keep_host(host.name, argv, own))
         elif isinstance(placement, OverSrun):
             argv = [*placement.srun, plan.program.python, "-P", "-m", _MODULE]
@@ -145,6 +145,8 @@ class Starters:
             self._roster.despair(name, f"can't run {argv[0]}: {error.strerror}")
             return None
         self._processes.add(process)
+        if orders.node_rank is not None and process.stdin is not None:
+            process.stdin.write(opening(orders.plan.program.python, orders.plan.env))
         _write(process, encode(orders))
         return process
 

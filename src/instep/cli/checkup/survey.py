@@ -13,7 +13,7 @@ from typing import Any
 from instep.cli.checkup import probe
 from instep.discovery import network
 from instep.launcher.plan import OverSrun, OverSsh, Plan
-from instep.launcher.ssh import ssh_argv
+from instep.launcher.ssh import opening, ssh_argv
 
 
 @dataclass
@@ -36,11 +36,16 @@ class _Probes:
         self.changed = threading.Condition()
         self.processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, argv: Sequence[str], speaks_for: Sequence[Answer], request: object) -> None:
+    def start(
+        self, argv: Sequence[str], speaks_for: Sequence[Answer], request: object, first: bytes = b""
+    ) -> None:
         pipe = subprocess.PIPE
         process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, bufsize=0)
         self.processes.append(process)
         threading.Thread(target=self._listen, args=(process, speaks_for), daemon=True).start()
+        with contextlib.suppress(OSError):
+            assert process.stdin
+            process.stdin.write(first)
         self.send(request, [process])
 
     def send(self, message: object, processes: Sequence[subprocess.Popen[bytes]] = ()) -> None:
@@ -107,7 +112,8 @@ def survey(plan: Plan, timeout_s: float) -> list[Answer]:
             for index, host in enumerate(placement.hosts):
                 slots = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, host.slots))} if host.slots else {}
                 own = request | {"index": index, "env": plan.env | slots}
-                probes.start(ssh_argv(placement.ssh, host, python, probe.__name__), [answers[index]], own)
+                argv = ssh_argv(placement.ssh, host, probe.__name__)
+                probes.start(argv, [answers[index]], own, opening(python, plan.env))
         elif isinstance(placement, OverSrun):
             probes.start([*placement.srun, *here], answers, request)
         else:
