@@ -253,3 +253,16 @@ def test_misuse_is_explained():
                 pass
 
     run_ranks(2, check)
+
+
+@both_transports
+def test_gradients_set_by_hand_before_a_window_are_averaged(env):
+    def gradient():
+        model = instep.replicate(nn.Linear(1, 1, bias=False))
+        model.weight.grad = torch.full((1, 1), 10.0 * instep.rank())
+        with instep.accumulate(model, [torch.ones(1)]) as window:
+            for x in window:
+                window.backward(model(x).sum())
+        return model.weight.grad.item()
+
+    assert run_ranks(2, gradient, env=env) == [6, 6]

@@ -1,12 +1,13 @@
 """Layout, overlap with backward, and growth."""
 
+import datetime
 import math
 import random
 
 import psutil
 import pytest
 import torch
-from support.oracle import assert_same_as_one_process, both_transports, fit
+from support.oracle import assert_same_as_one_process, both_transports, fit, mlp, rows_of, sgd
 from support.ranks import run_ranks
 from torch import nn
 
@@ -96,6 +97,42 @@ def test_each_sync_mode_sends_when_it_says():
         assert trace_of_a_step(range(4), sync="after") == quiet * 2 + ["sent"] * 4
 
     run_ranks(2, check, env=GLOO)
+
+
+@pytest.mark.parametrize("sync", [None, "last", "every"])
+def test_a_rank_that_waits_for_its_gpu_in_backward_gets_what_it_needs_from_the_others(sync):
+    """Under NCCL, whatever waits for the whole device waits for every sum that this rank has started."""
+
+    def train(s):
+        started, start_sum = [], Link.start_sum
+        Link.holds_device = lambda *_: True
+        Link.start_sum = lambda link, flat: started.append(start_sum(link, flat)) or started[-1]
+        first, second = s.replicate(mlp(6, 8, 6)), s.replicate(mlp(6, 8, 2))
+        optimizer = sgd(first, second)
+
+        def wait_for_device(_):
+            for work in started:
+                work.wait(datetime.timedelta(seconds=20))
+
+        def loss(rank, step):
+            hidden = first(rows_of(rank, step))
+            if rank == 0:
+                hidden.register_hook(wait_for_device)
+            return (second[0] if rank and step > 1 else second)(hidden).square().mean()
+
+        for step in range(4):
+            busy = [rank for rank in s.ranks if not (sync and rank and step == 3)]
+            if s.is_oracle or not sync:
+                (sum(loss(rank, step) for rank in busy) / len(busy)).backward()
+            else:
+                with instep.accumulate([first, second], busy, sync=sync) as window:
+                    for rank in window:
+                        window.backward(loss(rank, step), weight=4)
+            optimizer.step()
+            optimizer.zero_grad()
+        return nn.ModuleList([first, second])
+
+    assert_same_as_one_process(train, GLOO)
 
 
 def test_a_step_never_reads_a_gradient_back_to_the_host():

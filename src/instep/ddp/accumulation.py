@@ -100,12 +100,15 @@ class Window(Generic[T]):
             # A scaler sets itself up on first use, and a rank without data has to step too.
             self._scaler.scale(self._params[0].new_zeros((), dtype=torch.float32))
         self._is_open = self._was_opened = True
-        for param in self._params:
-            if param.grad is not None:
-                self._earlier.append((param, param.grad.clone() if self._reducers else param.grad))
-                param.grad = None
-        if self._earlier and any(reducer.unreduced for reducer in self._reducers):
-            self._flags = ballot.CARRIED
+        filled = [param for param in self._params if param.grad is not None]
+        for reducer in self._reducers:
+            own = (param for param in filled if registry.owner_of(param) is reducer)
+            if filled and (reducer.unreduced or reducer.set_by_hand(own)):
+                self._flags = ballot.CARRIED
+        for param in filled:
+            assert param.grad is not None
+            self._earlier.append((param, param.grad.clone() if self._reducers else param.grad))
+            param.grad = None
         for reducer in self._reducers:
             reducer.pauses += 1
             reducer.in_window = True
@@ -187,6 +190,8 @@ class Window(Generic[T]):
     def _round(self, more: int) -> ballot.Tally:
         size = self._reducers[0].link.control.size
         flags = self._flags | more | ballot.FRESH * (self._weight > 0) | ballot.SPOILED * self._spoiled
+        for reducer in self._reducers:
+            reducer.send_rest(self._unit or 1.0)
         for reducer in self._reducers:
             tally = reducer.reduce(self._unit or 1.0, self._weight, flags, self.total_weight)
         if tally.mixture.total > 0:

@@ -12,6 +12,9 @@ from instep.dist import eager
 class Listener(Protocol):
     number: int
 
+    def backward_ending(self) -> None:
+        """Comes to every listener before any hears ``backward_ended``, and waits for no other rank."""
+
     def backward_ended(self) -> None: ...
 
 
@@ -30,7 +33,10 @@ class _Pass:
         node = internals.running_node()
         if node is None:
             # Ranks may reach two models in different orders, but must reduce them in one.
-            for listener in sorted(self.listeners, key=lambda listener: listener.number):
+            listeners = sorted(self.listeners, key=lambda listener: listener.number)
+            for listener in listeners:
+                listener.backward_ending()
+            for listener in listeners:
                 listener.backward_ended()
             return
 

@@ -52,6 +52,9 @@ class Buckets(ABC):
     def catch_up(self, sent: int, share: float, expected_total: float) -> None:  # noqa: B027
         """Send what other ranks have sent ahead."""
 
+    def send_rest(self, share: float, expected_total: float) -> None:  # noqa: B027
+        """Send whatever another rank may need in order to reach the end of its backward pass."""
+
     def abandon(self) -> None:  # noqa: B027
         """End the round without a result."""
 

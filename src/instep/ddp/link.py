@@ -21,12 +21,13 @@ _SMALL_PER_BUNDLE = 16
 class Link:
     """Ranks agree on what to send over ``control``, a CPU channel, which never synchronises a device.
 
-    All links of a group share that channel, so ranks that reduce different models meet there and find out.
+    It is the channel of the group's collectives. So a rank that reduces another model, or that alone calls
+    ``Checkpoints.save`` or ``instep.mean``, meets the others there, and all find out at once.
     Data goes over process groups of this link's own, so its order need not agree with other traffic's.
     """
 
     def __init__(self, kind: str, group: Group, what: str) -> None:
-        self.control = shared_transport(what, group, name="engine")
+        self.control = shared_transport(what, group)
         self.name = unique_name(kind, self.control.members)
         self._groups: dict[torch.device, Any] = {}
 
@@ -36,6 +37,10 @@ class Link:
     def can_overlap(self, device: torch.device) -> bool:
         """In shared memory the training cores do the summing, so there is nothing to overlap it with."""
         return not self.in_shared_memory(device) and self._backend_for(device) in ("gloo", "nccl")
+
+    def holds_device(self, device: torch.device) -> bool:
+        """Whether a sum is a kernel that keeps running on the device until every rank has started it."""
+        return self._backend_for(device) == "nccl"
 
     def start_sum(self, flat: Tensor) -> Pending:
         if self.in_shared_memory(flat.device):

@@ -83,6 +83,15 @@ class Reducer:
         ours = set(map(id, self._buckets.views.values())) if self._buckets else set()
         return [p for p in params if p.grad is not None and not p.grad.is_sparse and id(p.grad) not in ours]
 
+    def backward_ending(self) -> None:
+        if self._arrivals and self._syncs():
+            self.send_rest()
+
+    def send_rest(self, share: float = 1.0) -> None:
+        """Call on each reducer of a pass or a window, before ``reduce`` on any."""
+        if self._buckets is not None and self._settled:
+            self._buckets.send_rest(share, self._guess())
+
     def backward_ended(self) -> None:
         if not self._arrivals:
             return

@@ -64,6 +64,7 @@ class WireBuckets(Buckets):
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.plan.members}
         self._offsets = {i: at for plan in plans for i, at in zip(plan.members, plan.offsets, strict=True)}
         self._overlaps = all(link.can_overlap(plan.device) for plan in plans)
+        self._holds_device = self._overlaps and any(link.holds_device(plan.device) for plan in plans)
         self._history: collections.deque[list[int]] = collections.deque(maxlen=_PASSES_REMEMBERED)
         self._factor = self._guess = 1.0
         # A model on several devices runs its hooks on several threads.
@@ -93,6 +94,13 @@ class WireBuckets(Buckets):
         while self.sent < sent:
             self._send(self._buckets[self.sent], share / self._guess)
             self.sent += 1
+
+    def send_rest(self, share: float, expected_total: float) -> None:
+        # A rank that sent ahead may be stuck in backward until all have: loading a kernel, freeing cached
+        # memory and cuDNN's benchmark each wait for the whole GPU. It can't tell the others to catch up.
+        if self._holds_device:
+            with torch.no_grad():
+                self.catch_up(len(self._buckets), share, expected_total)
 
     def reduce(self, mixture: Mixture, stale: int) -> None:
         divisor = _divisor(mixture.total)

@@ -31,7 +31,7 @@ def open_transport(name: str, group: Group = None) -> Transport:
     Opening it is a collective on ``group``, so do that from the thread that runs the group's collectives.
     """
     members = members_of(group, name)
-    return _connect(name, members, name, borrow=False)
+    return _connect(name, members, name)
 
 
 def shared_transport(what: str, group: Group = None, name: str = "collectives") -> Transport:
@@ -39,7 +39,7 @@ def shared_transport(what: str, group: Group = None, name: str = "collectives") 
     transport = _shared.get((name, id(dist.group.WORLD if group is None else group)))
     if transport is None:
         members = members_of(group, what)
-        transport = _connect(name, members, what.removeprefix("instep."), borrow=name == "collectives")
+        transport = _connect(name, members, what.removeprefix("instep."))
         if members.group is not None:
             _shared[name, id(members.group)] = transport
     return transport
@@ -55,7 +55,7 @@ def unique_name(name: str, members: Members) -> str:
     return name if count == 1 else f"{name} {count}"
 
 
-def _connect(name: str, members: Members, what: str, borrow: bool) -> Transport:
+def _connect(name: str, members: Members, what: str) -> Transport:
     if len(members.ranks) == 1:
         return Alone(name, members)
     name = unique_name(name, members)
@@ -63,7 +63,7 @@ def _connect(name: str, members: Members, what: str, borrow: bool) -> Transport:
     # Ranks agree on shared memory over Gloo, which notices a dead one, as the store would not.
     gloo = GlooTransport(name, members, members.group if has_gloo else None, what)
     transport: Transport | None = connect(name, gloo, what) if sys.platform == "linux" else None
-    if transport is None and (borrow or not has_gloo):
+    if transport is None and not has_gloo:
         transport = gloo
     else:
         gloo.close()
