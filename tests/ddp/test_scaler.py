@@ -143,3 +143,25 @@ def test_a_disabled_scaler_still_averages_a_closures_loss():
         return float(instep.GradScaler(enabled=False).step(optimizer, lambda: 2.0 * instep.rank()))
 
     assert run_ranks(2, step) == [1, 1]
+
+
+def test_a_compiled_step_skips_an_overflow_everywhere_and_a_step_needs_no_gradient():
+    def train():
+        model = instep.replicate(torch.nn.Linear(1, 1, bias=False))
+        torch.nn.init.zeros_(model.weight)
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), instep.GradScaler(init_scale=8)
+        scaler.step(optimizer)
+        scaler.update()
+
+        @torch.compile(backend="eager")
+        def step(x):
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        for numbers in ([1.0, float("inf")], [1.0, 3.0]):
+            step(torch.tensor([numbers[instep.rank()]]))
+        return model.weight.item(), scaler.get_scale()
+
+    assert run_ranks(2, train) == [(-2, 4)] * 2

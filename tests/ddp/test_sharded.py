@@ -1,6 +1,7 @@
 import copy
 import functools
 import random
+import warnings
 
 import pytest
 import torch
@@ -176,3 +177,21 @@ def test_cuts_cover_every_element_once_and_evenly():
         assert len({(piece.param, piece.owner) for piece in pieces}) == len(pieces) < len(sizes) + ranks
         loads = [sum(p.stop - p.start for p in pieces if p.owner == rank) for rank in range(ranks)]
         assert max(loads) <= (sum(sizes.values()) + 64 * len(sizes)) / ranks + 64
+
+
+def test_a_model_whose_gradients_nobody_averages_gets_a_warning():
+    def warnings_with(wrap):
+        model = wrap(nn.Linear(2, 100))
+        optimizer = instep.shard_optimizer(torch.optim.SGD, model.parameters(), lr=0.1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                model(torch.full((1, 2), 1.0 + instep.rank())).sum().backward()
+                optimizer.step()
+        return sum("instep.replicate" in str(warning.message) for warning in caught)
+
+    def check():
+        wrappers = (lambda model: model, instep.replicate, nn.parallel.DistributedDataParallel)
+        return list(map(warnings_with, wrappers))
+
+    assert run_ranks(2, check) == [[1, 0, 0]] * 2

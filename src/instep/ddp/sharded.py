@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
-from instep.ddp import guard, partition, sameness, sharded_state
+from instep.ddp import guard, partition, registry, sameness, sharded_state
 from instep.ddp.layout import form_of
 from instep.ddp.link import Link
 from instep.ddp.partition import Piece
@@ -68,7 +68,7 @@ class ShardedOptimizer(optim.Optimizer):
         self._mine: dict[Piece, Tensor] = {}
         """What the inner optimizer steps: the parameter itself, or a view of a part. In the inner order."""
         self._cut_strides: dict[int, tuple[int, ...]] = {}
-        self._built = False
+        self._built = self._has_stepped = False
         super().__init__(params, {})
         self._inner = optimizer_class([self._share_out(group) for group in self.param_groups], **options)
         self._built = True
@@ -89,11 +89,18 @@ class ShardedOptimizer(optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         stepping = bytes(param.grad is not None for param in self._params)
-        self._link.control.all_gather_bytes(
-            b"",
+        samples = self._link.control.all_gather_bytes(
+            b"" if self._has_stepped else self._sample_of_gradients(),
             "optimizer.step",
             f"{self._link.name}, {sum(stepping)} gradients, set {zlib.crc32(stepping):08x}",
         )
+        self._has_stepped |= any(stepping)
+        if len(set(samples)) > 1:
+            warnings.warn(
+                "The ranks' gradients differ, so each part of the model learns from one rank's data alone. "
+                "instep.shard_optimizer doesn't average them: pass the model to instep.replicate.",
+                stacklevel=2,
+            )
         cut = self._bind_pieces()
         _copy_options(self, self._inner)
         self._inner.step()
@@ -176,6 +183,13 @@ class ShardedOptimizer(optim.Optimizer):
                     self._mine[piece] = self._part(piece)
                     parts.append(self._mine[piece])
         return _options_of(group) | {"params": parts}
+
+    def _sample_of_gradients(self) -> bytes:
+        """Of those that no reducer vouches for, as under stock DDP. It synchronises a GPU."""
+        gradients = [p.grad for p in self._params if p.grad is not None and registry.owner_of(p) is None]
+        # Unlike a sum, a maximum doesn't depend on the kernel or the number of threads.
+        peaks = [g.real.max().item() for g in gradients[-8:] if not g.is_sparse and g.numel()]
+        return repr(peaks).encode()
 
     def _load(self, pieces: list[Piece], trainable: bool) -> int:
         return sum(p.stop - p.start for p in pieces if self._params[p.param].requires_grad == trainable)
