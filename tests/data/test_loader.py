@@ -246,6 +246,47 @@ def test_ranks_with_different_orders_are_told():
     run_ranks(2, disagree)
 
 
+def test_a_sampler_that_comes_apart_in_a_later_epoch_is_noticed():
+    def disagree():
+        order = list(range(8))
+        loader = instep.DataLoader(range(8), 2, sampler=order)
+        list(loader)
+        if instep.is_main():
+            order.reverse()
+            iter(loader)
+        instep.barrier()
+        if not instep.is_main():
+            with pytest.raises(Mismatch, match="same seed and sampler"):
+                iter(loader)
+
+    run_ranks(2, disagree)
+
+
+def test_asking_for_the_length_at_each_step_reads_a_batch_sampler_once():
+    class Counted(Buckets):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    sampler = Counted()
+    loader = instep.DataLoader(range(13), batch_sampler=sampler)
+    assert [len(loader) for _ in loader] == [5] * 5 and sampler.reads == 2
+
+
+def test_a_restore_on_more_ranks_than_items_remain_names_a_way_on():
+    def resume():
+        loader = instep.DataLoader(range(5), 1)
+        loader.load_state_dict({"epoch": 3, "consumed": 4})
+        with pytest.raises(instep.InstepError, match=r"instep\.windows .* loader\.set_epoch\(4\)"):
+            next(iter(loader))
+        loader.set_epoch(4)
+        return sum(map(len, loader))
+
+    assert run_ranks(2, resume) == [3, 2]
+
+
 def test_a_group_shares_the_data_among_its_members():
     def load():
         group = torch.distributed.new_group([0, 2])

@@ -40,3 +40,12 @@ def test_asking_for_the_length_keeps_a_restored_position():
 def test_a_size_below_one_is_refused():
     with pytest.raises(ValueError, match="size must be"):
         instep.windows([], size=0)
+
+
+def test_one_windows_object_serves_every_epoch():
+    loader = instep.DataLoader(range(3), 1, collate_fn=list)
+    windows = instep.windows(loader, size=2)
+    assert next(windows) == [[0], [1]] and list(windows) == [[[2]]]
+    assert list(windows) == [[[0], [1]], [[2]]] and loader.epoch == 2
+    one_pass = iter(windows)
+    assert len(list(one_pass)) == 2 and not list(one_pass)

@@ -48,7 +48,9 @@ class Cursor:
         self._workers = self._new_workers()  # now, so that torch refuses bad options now
         self._name = agreement.name_loader(order.dataset_length() or 0)
         self._generation = 0  # rises whenever the loops that are under way can't go on
-        self._restored = self._order_checked = False
+        self._restored = False
+        self._checked_epoch: int | None = None
+        self._counts: dict[tuple[int, Cut, int], int] = {}
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -66,9 +68,11 @@ class Cursor:
         length = self.order.length(cut)
         if not self.order.batched:
             return count_steps(length, cut)
-        steps = sum(1 for _ in self.order.steps(self.epoch, 0, cut))
-        self._move(self.epoch, self.consumed)  # some samplers advance their epoch when they are read
-        return steps
+        key = self.epoch, cut, length
+        if key not in self._counts:
+            self._counts[key] = sum(1 for _ in self.order.steps(self.epoch, 0, cut))
+            self._move(self.epoch, self.consumed)  # some samplers advance their epoch when they are read
+        return self._counts[key]
 
     def begin(self, merge: bool) -> Visit:
         cut, sharers = self._cut(merge)
@@ -140,8 +144,12 @@ class Cursor:
                 f"The restored position is item {self.consumed} of epoch {self.epoch}, but the data set "
                 f"has {length} items. Restore with the same data, or call set_epoch to move on."
             )
-        if cut.ranks > 1 and not self._order_checked:
-            self._order_checked = True
+        # A sampler that keeps state can come apart later, when one rank has read it more often than another.
+        due = self._checked_epoch is None or (
+            self.order.sampler is not None and self._checked_epoch != self.epoch
+        )
+        if cut.ranks > 1 and due:
+            self._checked_epoch = self.epoch
             opening = self.order.opening(self.epoch, cut)
             self._move(self.epoch, self.consumed)
             agreement.check_same_order(f"{self._name}/{self.epoch}", self._group, opening)

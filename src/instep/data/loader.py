@@ -126,18 +126,29 @@ class DataLoader:
                 "plain loop weighs items unequally. instep.windows with instep.accumulate is exact.",
                 stacklevel=2,
             )
+        is_first = True
         while taken := self._cursor.take(visit, 1):
             receipt, batch = taken[0]
             if receipt.end - receipt.start < ranks and torch.is_grad_enabled():
-                raise InstepError(
-                    f"A step of epoch {visit.epoch} has {receipt.end - receipt.start} items for {ranks} "
-                    "ranks, so some ranks would wait for a backward pass that others never run. Train with "
-                    "instep.windows and instep.accumulate. To evaluate, put the loop under torch.no_grad()."
-                )
+                raise _too_few_items(visit, receipt.end - receipt.start, is_first and receipt.start > 0)
+            is_first = False
             self._cursor.commit(visit, receipt)
             if receipt.indices:
                 yield batch
         self._cursor.finish(visit)
+
+
+def _too_few_items(visit: Visit, items: int, just_restored: bool) -> InstepError:
+    other_way = "To evaluate, put the loop under torch.no_grad()."
+    if just_restored and visit.cut.merge:
+        other_way = (
+            "They are all that remains of the epoch at the restored position: to go on without them, call "
+            f"loader.set_epoch({visit.epoch + 1}) after the restore."
+        )
+    return InstepError(
+        f"A step of epoch {visit.epoch} has {items} items for {visit.cut.ranks} ranks, so some ranks would wait "
+        f"for a backward pass that others never run. Train with instep.windows and instep.accumulate. {other_way}"
+    )
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -1,6 +1,7 @@
 """``instep.windows``: groups microbatches into optimizer steps, equally many on every rank."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -24,20 +25,21 @@ def windows(iterable: Iterable[T], size: int = 1, *, group: dist.ProcessGroup | 
 
 
 class Windows(Generic[T]):
-    """An iterator that has a length where the loader has one, for progress bars and schedules."""
+    """Has a length where the loader has one, for progress bars and schedules.
+
+    Once a loop has used it up, the next loop reads the source again, so one object serves every epoch.
+    """
 
     def __init__(self, source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> None:
         self._source = source
         self._size = size
-        # Generators, so that only asking for the length leaves a restored position alone.
-        self._windows: Iterator[list[T]] = (
-            _of_loader(source, size, group)
-            if isinstance(source, DataLoader)
-            else _of_any(source, size, group)
-        )
+        self._group = group
+        self._windows = self._begin()
 
     def __iter__(self) -> Iterator[list[T]]:
-        return self
+        if inspect.getgeneratorstate(self._windows) == inspect.GEN_CLOSED:
+            self._windows = self._begin()
+        return self._windows
 
     def __next__(self) -> list[T]:
         return next(self._windows)
@@ -47,8 +49,14 @@ class Windows(Generic[T]):
             raise TypeError("Only windows over an instep.DataLoader have a length.")
         return -(-self._source._cursor.count(merge=False) // self._size)
 
+    def _begin(self) -> Generator[list[T]]:
+        # Generators, so that only asking for the length leaves a restored position alone.
+        if isinstance(self._source, DataLoader):
+            return _of_loader(self._source, self._size, self._group)
+        return _of_any(self._source, self._size, self._group)
 
-def _of_any(source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> Iterator[list[T]]:
+
+def _of_any(source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> Generator[list[T]]:
     items = iter(source)
     while True:
         window = list(islice(items, size))
@@ -59,7 +67,7 @@ def _of_any(source: Iterable[T], size: int, group: dist.ProcessGroup | None) -> 
         yield window
 
 
-def _of_loader(loader: DataLoader, size: int, group: dist.ProcessGroup | None) -> Iterator[list[Any]]:
+def _of_loader(loader: DataLoader, size: int, group: dist.ProcessGroup | None) -> Generator[list[Any]]:
     cursor = loader._cursor
     visit = cursor.begin(merge=False)
     group = loader.group if group is None else group
