@@ -3,6 +3,7 @@ import json
 import os
 import random
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,6 @@ from support.ranks import run_ranks
 
 import instep
 from instep.checkpoint import storage
-from instep.dist.transport import shared_transport
 from instep.errors import Mismatch, PeerLost
 
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"INSTEP_SHM": "0"}], ids=["shm", "gloo"])
@@ -218,14 +218,37 @@ def test_saving_on_one_rank_alone_is_explained(tmp_path, env):
 def test_saving_alone_is_explained_when_the_others_go_on_training(tmp_path, env):
     def save_alone():
         model = instep.replicate(torch.nn.Linear(1, 1))
-        shared_transport("a test").timeout_s = 0.2
-        with pytest.raises(instep.InstepError) as caught:
+        with pytest.raises(Mismatch) as caught:
             instep.Checkpoints(tmp_path).save(1, {}) if instep.is_main() else model.bias.sum().backward()
-        (tmp_path / f"error{instep.rank()}.txt").write_text(str(caught.value))
-        os._exit(0)
+        return str(caught.value)
 
-    run_ranks(2, save_alone, env=env, may_die=[0, 1])
-    assert "not rank 0 alone" in (tmp_path / "error0.txt").read_text()
+    first, second = run_ranks(2, save_alone, env=env)
+    assert "not rank 0 alone" in first and "Checkpoints.save" in second
+    assert not os.listdir(tmp_path)
+
+
+def test_a_save_after_ctrl_c_still_waits_for_the_one_in_the_background(tmp_path):
+    def interrupt():
+        commit, may_commit, committed = storage.commit, threading.Event(), []
+
+        def slow_commit(staging, manifest):
+            if manifest.step == 1:
+                may_commit.wait()
+            commit(staging, manifest)
+            committed.append(manifest.step)
+
+        storage.commit = slow_commit
+        checkpoints = instep.Checkpoints(tmp_path)
+        checkpoints.save(1, {}, wait=False)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            checkpoints.wait()
+        threading.Timer(0.2, may_commit.set).start()
+        checkpoints.save(2, {})
+        return committed, checkpoints.steps()
+
+    assert run_ranks(1, interrupt) == [([1, 2], [1, 2])]
 
 
 @TRANSPORTS

@@ -107,3 +107,15 @@ def test_a_model_restores_with_or_without_wrappers(tmp_path):
     instep.Checkpoints(tmp_path).save(1, {"model": wrapped})
     instep.Checkpoints(tmp_path).restore({"model": plain})
     assert plain.bias == wrapped.module._orig_mod.bias
+
+
+def test_parameters_in_a_list_or_dict_are_restored_in_place(tmp_path):
+    def state_of(number):
+        made = [nn.Parameter(torch.tensor(number + at)) for at in range(3)]
+        return made, {"list": made[:2], "dict": {"scale": made[2], "head": nn.Linear(1, 1)}}
+
+    instep.Checkpoints(tmp_path).save(1, state_of(5.0)[1])
+    parameters, state = state_of(0.0)
+    instep.Checkpoints(tmp_path).restore(state)
+    assert [parameter.item() for parameter in parameters] == [5, 6, 7]
+    assert list(state) == ["list", "dict"] and state["list"][0] is parameters[0]

@@ -20,8 +20,10 @@ def start(folder: Path, what: str, work: Callable[[], None]) -> None:
 
 def join(folder: Path) -> None:
     """Wait for the save to ``folder``, if there is one, and raise its error."""
-    if save := _running.pop(folder, None):
-        save.join()
+    if save := _running.get(folder):
+        save.wait()  # Ctrl-C may land here, and the save that it prompts must still wait for this one
+        del _running[folder]
+        save.report()
 
 
 class _Save:
@@ -29,13 +31,16 @@ class _Save:
         self._what = what
         self._error: Exception | None = None
         self._pid = os.getpid()
+        # Before Python 3.13, an interrupted Thread.join can take a running thread for finished.
+        self._done = threading.Event()
         # Not a daemon, so that the interpreter waits for it.
-        self._thread = threading.Thread(target=self._run, args=(work,), name="instep-save", daemon=False)
-        self._thread.start()
+        threading.Thread(target=self._run, args=(work,), name="instep-save", daemon=False).start()
         atexit.register(self._fail_exit)
 
-    def join(self) -> None:
-        self._thread.join()
+    def wait(self) -> None:
+        self._done.wait()
+
+    def report(self) -> None:
         atexit.unregister(self._fail_exit)
         if self._error is not None:
             raise InstepError(self._message()) from self._error
@@ -45,6 +50,8 @@ class _Save:
             work()
         except Exception as error:
             self._error = error
+        finally:
+            self._done.set()
 
     def _message(self) -> str:
         return f"{self._what} did not finish in the background. {type(self._error).__name__}: {self._error}"
@@ -53,7 +60,7 @@ class _Save:
         """Nobody is left to raise to, and status 0 or 75 would claim that the checkpoint exists."""
         if os.getpid() != self._pid:
             return
-        self._thread.join()
+        self.wait()
         if self._error is None:
             return
         try:

@@ -76,7 +76,7 @@ class Entry:
 def entries_of(state: Mapping[str, Any]) -> list[Entry]:
     """In the order of their names, since ``state_dict`` may be a collective.
 
-    A list or dict of objects, such as two optimizers, gives an entry for each: ``optimizers/0`` and so on.
+    A list or dict of objects or parameters gives an entry for each: ``optimizers/0`` and so on.
     """
     if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
         raise TypeError('The state must be a dict with names as keys, such as {"model": model}.')
@@ -100,7 +100,8 @@ def _objects_in(value: Any) -> list[tuple[Any, Any]]:
     if type(value) not in (dict, list, tuple):
         return []
     members = list(value.items() if isinstance(value, dict) else enumerate(value))
-    return members if all(_is_object(member) for _, member in members) else []
+    in_place = (_is_object(member) or isinstance(member, torch.nn.Parameter) for _, member in members)
+    return members if all(in_place) else []
 
 
 def _renamed_for(module: torch.nn.Module, content: Any) -> Any:

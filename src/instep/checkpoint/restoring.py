@@ -43,12 +43,15 @@ def restore_from(what: str, path: Path, entries: list[Entry], state: MutableMapp
         if name not in named and stored["kind"] == "value"
     ]
     wanted = [entry for entry in entries if entry.name in manifest.entries]
+    has_shards = any(manifest.entries[entry.name]["sharded"] for entry in wanted)
     trees: dict[str, Any] = {}
     shards: dict[str, Any] = {}
     random: dict[str, Any] = {}
 
     def read() -> None:
         _check_fit(path, manifest, entries, resized)
+        if has_shards:
+            sharded.check_index(path)
         ours = _read(path / storage.rank_file(0 if resized else rank))
         random.update(ours["random"])
         for entry in wanted:
@@ -59,7 +62,7 @@ def restore_from(what: str, path: Path, entries: list[Entry], state: MutableMapp
             trees[entry.name] = values.decode(tree)
 
     def apply() -> None:
-        if any(manifest.entries[entry.name]["sharded"] for entry in wanted):
+        if has_shards:
             sharded.read(shards, path)
         for entry in wanted:
             content = trees.pop(entry.name)

@@ -4,6 +4,9 @@ Only the DTensors go there. A marker takes each one's place in the entry's own f
 which has no state to be filled in yet, restores like everything else.
 """
 
+import dataclasses
+import enum
+import pickle
 import sys
 import warnings
 from collections.abc import Iterator
@@ -20,6 +23,8 @@ from instep.dist import runtime
 from instep.errors import InstepError
 
 FOLDER = "sharded"
+_INDEX_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+_HARMLESS = (torch.Size, getattr(torch.serialization, "_get_layout", torch.Size), type(Path()))
 
 
 def is_sharded(value: Any) -> bool:
@@ -78,6 +83,29 @@ def read(shards: dict[str, Any], path: Path) -> None:
     """A collective. Fills the tensors in place, whatever the layout they were saved in."""
     with _torch_checkpoint() as dcp:
         dcp.load(shards, storage_reader=dcp.FileSystemReader(path / FOLDER))
+
+
+def check_index(path: Path) -> None:
+    """Torch reads the shards' index with plain pickle, so make sure first that this runs no code."""
+    with _torch_checkpoint(), open(path / FOLDER / ".metadata", "rb") as file:
+        try:
+            _IndexReader(file).load()
+        except pickle.UnpicklingError as error:
+            raise InstepError(f"{file.name} is more than an index of tensors: {error}.") from None
+
+
+class _IndexReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        home = sys.modules.get(module) if "." not in name else None
+        found: Any = getattr(home, name, None)
+        is_record = module in _INDEX_MODULES and isinstance(found, type) and found.__module__ == module
+        is_record = is_record and (dataclasses.is_dataclass(found) or issubclass(found, enum.Enum))
+        # An entry that is not a tensor would be unpickled as well.
+        if is_record and name != "BytesStorageMetadata":
+            return found
+        if isinstance(found, torch.dtype) or any(found is harmless for harmless in _HARMLESS):
+            return found
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
 @contextmanager
