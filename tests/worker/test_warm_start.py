@@ -60,7 +60,9 @@ def test_forked_spawned_and_plain_python_look_alike(jobs):
         return [json.loads((jobs.folder / f"out{rank}").read_text()) for rank in range(count)]
 
     env = os.environ | {"RANK": "0"}
-    subprocess.run([sys.executable, "code/train.py", "out"], cwd=jobs.folder, env=env, check=True)
+    # In a background job the shell ignores SIGINT, and python would inherit that.
+    python = ["env", "--default-signal=INT", sys.executable]
+    subprocess.run([*python, "code/train.py", "out"], cwd=jobs.folder, env=env, check=True)
     ((plain, _),) = portraits(1)
     assert plain["set below, read later"] is plain["set by a module"] is plain["joined"] is True
     jobs.run("-n 1 --start-method spawn", "code/train.py", "out")
