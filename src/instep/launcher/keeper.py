@@ -34,7 +34,7 @@ class _Ending:
     """What is left gets this long once the ranks are gone."""
     wrapped: bool
     told: set[int] = field(default_factory=set)
-    killing_since: float | None = None
+    killing: tree.Killing | None = None
 
 
 class Keeper:
@@ -201,22 +201,14 @@ class Keeper:
         if not self._has_children:
             self._clear([])
         elif now >= ending.kill_at:
-            ending.killing_since = ending.killing_since or now
-            left = tree.descendants()
-            tree.kill(left, ending.killing_since)
-            if now - ending.killing_since > tree.KILL_WAIT_S and not self._is_dying(
-                now - ending.killing_since
-            ):
+            ending.killing = ending.killing or tree.Killing()
+            if not ending.killing.press(left := tree.descendants()):
                 self._clear(tree.describe_unkillable(left))
         elif (late := now >= ending.kill_at - ending.grace_s / 2) or not self._living:
             left = tree.descendants(only_children=ending.wrapped and not late)
             fresh = [p for p in left if p.pid not in ending.told and p.pid not in self._living]
             ending.told.update(process.pid for process in fresh)
             tree.send((process for process in fresh if not tree.is_janitor(process)), signal.SIGTERM)
-
-    def _is_dying(self, killed_s: float) -> bool:
-        """Freeing a large rank's memory, or its GPU's, takes seconds, and a restart has to wait for that."""
-        return killed_s < 60 and any(linux.is_exiting(process.pid) for process in tree.descendants())
 
     def _clear(self, unkillable: list[str]) -> None:
         if sys.platform != "linux":  # orphans went to init; their process groups are all that leads to them

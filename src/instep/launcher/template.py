@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Awaitable, Callable
 
 import psutil
@@ -149,13 +148,12 @@ class Template:
     async def sweep(self) -> list[str]:
         """End the keeper and, if it was killed before it could, all that it guarded. Returns what survives."""
         self._tasks.cancel()
-        since = time.monotonic()
+        killing = tree.Killing()
         with contextlib.suppress(ProcessLookupError):
             self._process.send_signal(signal.SIGKILL)
         while left := [p for p in tree.descendants(self._not_ours) if p.pid != self._process.pid]:
-            if time.monotonic() - since > tree.KILL_WAIT_S:
+            if not killing.press(left):
                 break
-            tree.kill(left, since)
             await asyncio.sleep(0.01)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(tree.KILL_WAIT_S)

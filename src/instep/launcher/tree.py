@@ -8,9 +8,12 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
+from instep.worker import linux
+
 KILL_WAIT_S = 0.8
-"""How long SIGKILL gets before a process is reported as unkillable."""
-JANITOR_WAIT_S = 0.3
+"""How long a process gets to act on SIGKILL."""
+_DYING_WAIT_S = 60.0
+_JANITOR_WAIT_S = 0.4
 _JANITORS = ("multiprocessing.resource_tracker", "resource_tracker import main", "torch_shm_manager")
 
 
@@ -50,10 +53,24 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
                 process.send_signal(signal.SIGCONT)
 
 
-def kill(processes: list[psutil.Process], since: float) -> None:
-    """One round of killing, to be repeated until nobody is left. Janitors get a moment to do their work."""
-    patient = time.monotonic() - since < JANITOR_WAIT_S
-    send((process for process in processes if not (patient and is_janitor(process))), signal.SIGKILL)
+class Killing:
+    """SIGKILL in rounds, since a process may fork between being listed and being killed."""
+
+    def __init__(self) -> None:
+        self._began = self._busy_at = time.monotonic()
+
+    def press(self, processes: list[psutil.Process]) -> bool:
+        """One round. False once it is time to give up on those that are left."""
+        now = time.monotonic()
+        others = [process for process in processes if not is_janitor(process)]
+        # Freeing a large rank's memory, or its GPU's, takes seconds, and a restart has to wait for that.
+        dying = now - self._began < _DYING_WAIT_S and any(linux.is_exiting(p.pid) for p in others)
+        if dying or (others and now - self._began < KILL_WAIT_S):
+            self._busy_at = now
+        # Janitors start their work only when the others are gone.
+        idle_s = now - self._busy_at
+        send(processes if idle_s > _JANITOR_WAIT_S else others, signal.SIGKILL)
+        return idle_s < 2 * _JANITOR_WAIT_S
 
 
 def describe_unkillable(processes: Iterable[psutil.Process]) -> list[str]:
