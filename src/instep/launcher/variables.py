@@ -32,7 +32,10 @@ class Seat:
 
 def for_node(env: Mapping[str, str], settings: Settings) -> dict[str, str]:
     """Those that never change, and that the template therefore has before it imports anything."""
+    # Hang reports need the flight recorder, which older versions of torch leave off.
+    recorded = env.get("TORCH_FR_BUFFER_SIZE") or env.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "2000"
     return {
+        "TORCH_FR_BUFFER_SIZE": recorded,
         "PYTHONUNBUFFERED": "1",
         "ROLE_NAME": settings.role,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
