@@ -18,6 +18,7 @@ def test_fsdp_follows_one_process_across_a_change_of_size(tmp_path):
     assert first + rest == pytest.approx(alone, abs=1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9's pipelining aborts over Gloo")
 def test_the_pipeline_follows_one_process():
     torch.manual_seed(0)
     points = torch.randn(10, 48, 8)

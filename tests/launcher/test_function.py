@@ -94,7 +94,7 @@ def test_killing_the_caller_ends_the_ranks(tmp_path):
     code = "import instep, time; instep.launch(lambda: (print('ready'), time.sleep(600)), nproc=2)"
     env = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=env) as caller:
-        assert b"ready" in caller.stdout.readline()
+        assert any(b"ready" in line for line in caller.stdout)
         caller.send_signal(signal.SIGKILL)
     assert processes.survivors(within_s=30) == []
     assert wait_until(lambda: not list(tmp_path.glob("instep-*")))

@@ -187,11 +187,11 @@ def test_wrong_nodes_and_strays_are_turned_away_and_disturb_nothing(jobs, cluste
 def test_another_torch_version_is_named_at_once(jobs, cluster):
     jobs.script("")
     jobs.script("", name="old/torch/__init__.py")
-    jobs.script("__version__ = '2.9.1'", name="old/torch/version.py")
+    jobs.script("__version__ = '2.0.1'", name="old/torch/version.py")
     first = joined(jobs, cluster, "node1", 0)
     second = joined(jobs, cluster, "node2", 1, env={"PYTHONPATH": jobs.folder / "old"})
-    assert "node2 has torch 2.9.1, but node1 has torch" in second.finish(2).err
-    assert "node2 has torch 2.9.1" in first.finish(1).err
+    assert "node2 has torch 2.0.1, but node1 has torch" in second.finish(2).err
+    assert "node2 has torch 2.0.1" in first.finish(1).err
 
 
 def test_nodes_that_never_come_are_named(jobs, cluster):

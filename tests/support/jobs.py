@@ -29,7 +29,8 @@ class Job:
 
     @property
     def out(self):
-        return self._out.read_text(errors="replace")
+        """Without the line that torch 2.9 prints for each Gloo group."""
+        return re.sub(r".*\[Gloo\] Rank \d+ is connected.*\n", "", self._out.read_text(errors="replace"))
 
     @property
     def err(self):

@@ -49,7 +49,9 @@ class Probe:
         # The thread inherits the mask, so signals keep going to the script. A bare thread stays out of
         # threading.enumerate(), where a script that joins every thread would find it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _thread.start_new_thread(self._serve, ())
+        running = threading.Event()
+        _thread.start_new_thread(self._serve, (running,))
+        running.wait()  # faulthandler gives up on a thread that has not begun
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     @property
@@ -73,7 +75,8 @@ class Probe:
                 view = self._observer.snapshot(deep=False, ended_by=error)
                 self.send("ended", exit_code=exit_code, view=view)
 
-    def _serve(self) -> None:
+    def _serve(self, running: threading.Event) -> None:
+        running.set()
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         pending = b""

@@ -5,6 +5,7 @@ in /dev/shm that loader workers need. Peers open it through the maker's /proc en
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from instep.dist.base_transport import Transport
 
+_MFD_CLOEXEC = 1
 _TOKEN_BYTES = 16
 _OFFER = struct.Struct(f"<4Q{_TOKEN_BYTES}s")
 
@@ -92,9 +94,9 @@ def _wanted() -> bool:
 
 
 def _create(region_bytes: int, regions: int) -> tuple[Segment, bytes]:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("instep")
-    else:
+    # Through libc, since conda's Python is built without os.memfd_create.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if memfd_create is None or (fd := memfd_create(b"instep", _MFD_CLOEXEC)) < 0:
         with tempfile.TemporaryFile(dir="/dev/shm") as file:
             fd = os.dup(file.fileno())
     token = os.urandom(_TOKEN_BYTES)
