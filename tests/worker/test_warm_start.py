@@ -35,7 +35,7 @@ SELF_PORTRAIT = '''
         facts = {
             "main": [__name__, __file__, __spec__, __package__, __doc__, type(__loader__).__name__],
             "globals": sorted(name for name in globals() if name.startswith("__")),
-            "path": [entry for entry in sys.path if not os.path.basename(entry).startswith("tmp")],  # torch 2.9 adds one
+            "path": [p for p in sys.path if not os.path.basename(p).startswith("tmp")],  # torch 2.9 adds one
             "argv": sys.argv, "doubled": [doubled.x, type(doubled) is Point],
             "threads": [threading.active_count(), torch.get_num_threads()],
             "signals": [str(signal.getsignal(n)) for n in (2, 10, 13, 15, 17)],

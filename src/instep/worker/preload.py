@@ -40,6 +40,8 @@ class Preloaded:
     """Why there is not more."""
     watched: dict[str, str | None] = field(default_factory=dict)
     """Variables that the imports read and that the script was not seen to set, with the values read."""
+    before: dict[str, str | None] = field(default_factory=dict)
+    """What the variables that were set ahead of the script had been."""
 
 
 class Tainted(Exception):
@@ -61,10 +63,9 @@ def with_companions(steps: list[Step]) -> list[Step]:
 
 
 def preload(steps: list[Step], script_folder: str | None, stop_at: tuple[int, str] | None) -> Preloaded:
-    """Act out `steps` as far as that is safe. Variables end up as they were: the script sets them again."""
+    """Act out `steps` as far as that is safe."""
     result = Preloaded()
     unknown: dict[str, str] = {}  # name -> the line that changes it
-    before: dict[str, str | None] = {}
     gc.disable()  # imports make next to no garbage, and collections take a fifth of their time
     for index, step in enumerate(steps):
         if stop_at is not None and index == stop_at[0]:
@@ -72,7 +73,7 @@ def preload(steps: list[Step], script_folder: str | None, stop_at: tuple[int, st
         elif isinstance(step, Obstacle):
             result.limit = f"{step.place}: {step.what}"
         elif isinstance(step, Assign):
-            _replay(step, unknown, before)
+            _replay(step, unknown, result.before)
         elif _is_wanted(step):
             if clash := next((name for name in unknown if name.startswith(_assumed_reads(step))), None):
                 result.limit = _describe_clash(step, clash, unknown)
@@ -80,11 +81,6 @@ def preload(steps: list[Step], script_folder: str | None, stop_at: tuple[int, st
                 _import(index, step, unknown, script_folder, result)
         if result.limit:
             break
-    for name, value in before.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
     named = {step.name for step in steps if isinstance(step, Assign)}
     result.watched = {name: os.environ.get(name) for name in result.watched if name not in named}
     gc.freeze()  # a rank's collections would write to, and so copy, every page of these objects
@@ -191,6 +187,15 @@ def _threads_outlive_fork() -> bool:
         os._exit(0)
     os.waitpid(child, 0)
     return linux.thread_count() != 1
+
+
+def put_back(before: dict[str, str | None]) -> None:
+    """The script sets these itself. Call this after the fork, in which LLVM's OpenMP reads its variables anew."""
+    for name, value in before.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def refresh_after_fork() -> None:

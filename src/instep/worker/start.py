@@ -24,7 +24,7 @@ class Template:
     reason: str
     warning: str = ""
     """Set where the user asked for something that can't be had."""
-    watched: dict[str, str | None] = field(default_factory=dict)
+    loaded: preload.Preloaded = field(default_factory=preload.Preloaded)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def prepare(config: Json) -> Template:
     warning = f"preloading stopped early: {loaded.limit}" if insisted and loaded.limit else ""
     if not loaded.modules and method != "fork":
         return Template(
-            "spawn", loaded.limit or "the program imports nothing that is worth preloading", warning
+            "spawn", loaded.limit or "the program imports nothing that is worth preloading", warning, loaded
         )
     packages = dict.fromkeys(m if m == "torch._dynamo" else m.partition(".")[0] for m in loaded.modules)
     reason = f"preloaded {', '.join(packages) or 'nothing'}"
@@ -65,7 +65,7 @@ def prepare(config: Json) -> Template:
         reason += f"; no more, because {loaded.limit}"
     # Python counts threads before the fork handlers have ended them. Preloading has checked that they do end.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="instep.launcher.keeper")
-    return Template("fork", reason, warning, loaded.watched)
+    return Template("fork", reason, warning, loaded)
 
 
 def become(rank: Rank, template: Template, config: Json) -> NoReturn:
@@ -76,6 +76,7 @@ def become(rank: Rank, template: Template, config: Json) -> NoReturn:
         os.close(ours)
     if rank.place["cpus"]:
         os.sched_setaffinity(0, rank.place["cpus"])
+    preload.put_back(template.loaded.before)
     os.environ.update(rank.place["env"])
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for background jobs
     signal.pthread_sigmask(signal.SIG_UNBLOCK, LAUNCHER_SIGNALS)
@@ -89,7 +90,7 @@ def become(rank: Rank, template: Template, config: Json) -> NoReturn:
         rank.place["rank"],
         rank.log,
         config["temp_folder"],
-        template.watched,
+        template.loaded.watched if template.method == "fork" else {},
     )
     if template.method == "spawn":
         os.set_inheritable(rank.log, True)
