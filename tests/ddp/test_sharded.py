@@ -1,3 +1,4 @@
+import collections
 import copy
 import functools
 import random
@@ -143,6 +144,73 @@ def test_each_rank_keeps_its_share_of_the_state_even_of_one_huge_tensor():
     assert all(0.3 < fraction < 1.1 / 3 for pair in run_ranks(3, fractions) for fraction in pair)
 
 
+class Counting(optim.SGD):
+    """Keeps state that belongs to no parameter, in both of the usual places."""
+
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        self.state["k"] = self.state.get("k", 0) + 1
+        for group in self.param_groups:
+            for name, param in zip(group["param_names"], group["params"], strict=True):
+                param.data.sub_(param.grad, alpha=0.01 * len(name) / self.state["k"] / self.calls)
+
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.calls = state_dict["calls"]
+
+
+def test_state_that_belongs_to_no_parameter_survives_a_checkpoint():
+    def train(s):
+        model, saved = s.replicate(network()), None
+        for _ in range(2):
+            optimizer = make(s, Counting, model.named_parameters())
+            if saved:
+                optimizer.load_state_dict(saved)
+            fit(model, functools.partial(loss_at, s, model), 2, optimizer)
+            saved = optimizer.state_dict()
+        return model.state_dict(), saved["state"], saved["calls"]
+
+    assert_same_as_one_process(train, {}, nproc=3)
+
+
+def test_the_state_can_be_reset_and_edited_by_parameter():
+    def replace(optimizer, params):
+        optimizer.state = collections.defaultdict(dict)
+
+    def pop(optimizer, params):
+        for param in params:
+            optimizer.state.pop(param, None)
+
+    def zero(optimizer, params):
+        for param in params:
+            if param in optimizer.state:
+                optimizer.state[param]["exp_avg"].zero_()
+
+    def train(s):
+        model = s.replicate(network())
+        optimizer = make(s, optim.Adam, model.parameters(), lr=0.01)
+        for edit in (replace, pop, zero):
+            fit(model, functools.partial(loss_at, s, model), 2, optimizer)
+            edit(optimizer, list(model.parameters()))
+        fit(model, functools.partial(loss_at, s, model), 2, optimizer)
+        return model.state_dict(), comparable(optimizer)
+
+    assert_same_as_one_process(train, {}, tolerance=1e-9)
+
+
+def test_many_tiny_groups_are_shared_out_too():
+    def held():
+        groups = [{"params": [nn.Parameter(torch.ones(64))]} for _ in range(30)]
+        return len(instep.shard_optimizer(optim.Adagrad, groups).state)
+
+    assert run_ranks(3, held) == [10] * 3
+
+
 def test_misuse_is_explained():
     def check():
         model = instep.replicate(mlp())
@@ -157,6 +225,15 @@ def test_misuse_is_explained():
             copy.deepcopy(optimizer)
         with pytest.raises(ValueError, match="size"):
             optimizer.load_state_dict(optim.Adam(model[0].parameters()).state_dict())
+        with pytest.raises(AttributeError, match="unsharded"):
+            _ = instep.shard_optimizer(Counting, model.parameters()).calls
+        with pytest.warns(match="learning rates differ") as caught:
+            instep.shard_optimizer(optim.SGD, model.parameters(), lr=0.1 + instep.rank()).step()
+        assert caught[0].filename == check.__code__.co_filename
+        removed = optimizer.param_groups[0]["params"].pop()
+        with pytest.raises(instep.InstepError, match="add_param_group"):
+            optimizer.step()
+        optimizer.param_groups[0]["params"].append(removed)
         with instep.no_sync(model):
             model(torch.ones(6)).sum().backward()
         with pytest.raises(instep.InstepError, match="not averaged"):
@@ -170,7 +247,7 @@ def test_cuts_cover_every_element_once_and_evenly():
     for _ in range(300):
         sizes = {index: rng.choice([0, 1, 64, rng.randrange(5000)]) for index in range(rng.randrange(1, 9))}
         ranks = rng.randrange(1, 12)
-        pieces = partition.cut_evenly(sizes, ranks)
+        pieces = partition.cut_evenly(sizes, [rng.randrange(9) for _ in range(ranks)])
         for index, size in sizes.items():
             edges = [edge for piece in pieces if piece.param == index for edge in (piece.start, piece.stop)]
             assert (edges[0], edges[1:-1:2], edges[-1]) == (0, edges[2::2], size)

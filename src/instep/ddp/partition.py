@@ -1,5 +1,6 @@
 """Decides which rank updates which part of the parameters."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,17 +17,22 @@ class Piece:
     owner: int
 
 
-def cut_evenly(sizes: Mapping[int, int], ranks: int) -> list[Piece]:
-    """Lay the parameters end to end and cut the row in equal runs, which splits ``ranks - 1`` at most."""
+def cut_evenly(sizes: Mapping[int, int], loads: Sequence[int]) -> list[Piece]:
+    """Lay the parameters end to end and cut the row in equal runs, with one cut fewer than there are ranks.
+
+    What doesn't divide goes to the ranks that have least so far.
+    """
     steps = {param: max(-(-size // _STEP), 1) for param, size in sizes.items()}
-    total = sum(steps.values())
+    each, spare = divmod(sum(steps.values()), len(loads))
+    lightest = set(sorted(range(len(loads)), key=loads.__getitem__)[:spare])
+    ends = list(itertools.accumulate(each + (rank in lightest) for rank in range(len(loads))))
     pieces, passed, owner = [], 0, 0
     for param, count in steps.items():
         start = 0
         while start < count:
-            while (end := total * (owner + 1) // ranks) <= passed + start:
+            while ends[owner] <= passed + start:
                 owner += 1
-            stop = min(count, end - passed)
+            stop = min(count, ends[owner] - passed)
             pieces.append(Piece(param, start * _STEP, min(stop * _STEP, sizes[param]), owner))
             start = stop
         passed += count

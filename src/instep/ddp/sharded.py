@@ -1,9 +1,11 @@
 """An optimizer of which each rank keeps the state, and does the work, for one part of the parameters."""
 
 import collections
+import contextlib
+import copy
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -24,6 +26,8 @@ _ELEMENTWISE = {
     getattr(optim, name)
     for name in "SGD Adam AdamW Adamax NAdam RAdam RMSprop Adagrad Adadelta Rprop ASGD".split()  # noqa: SIM905
 }
+_CALLER_OF_STEP = 5
+"""The stack level past this module, `eager` and torch's hooks."""
 
 
 def shard_optimizer(
@@ -52,7 +56,7 @@ def shard_optimizer(
 
 class ShardedOptimizer(optim.Optimizer):
     """``param_groups`` hold the real parameters with their whole gradients, so that schedulers, clipping and
-    scalers work as ever. ``state`` is this rank's part."""
+    scalers work as ever. ``state`` is this rank's part, by the real parameter too."""
 
     def __init__(
         self,
@@ -68,18 +72,23 @@ class ShardedOptimizer(optim.Optimizer):
         self._mine: dict[Piece, Tensor] = {}
         """What the inner optimizer steps: the parameter itself, or a view of a part. In the inner order."""
         self._cut_strides: dict[int, tuple[int, ...]] = {}
+        self._loads = {trainable: [0] * link.control.size for trainable in (False, True)}
+        """Elements by rank. Frozen parameters have no state yet, so they must not count against the others."""
         self._built = self._has_stepped = False
         super().__init__(params, {})
         self._inner = optimizer_class([self._share_out(group) for group in self.param_groups], **options)
         self._built = True
-        self.defaults, self.state = self._inner.defaults, self._inner.state
-        _copy_options(self._inner, self)
+        self.defaults = self._inner.defaults
+        self._take_back()
         guard.exempt.add(self._inner)
         runtime.on_shutdown(link.close)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        if self._built:
+        if not self._built:
+            super().add_param_group(param_group)
+            return
+        with self._lent():
+            super().add_param_group(param_group)
             self._inner.add_param_group(self._share_out(self.param_groups[-1]))
 
     @eager.never_inlined
@@ -88,40 +97,26 @@ class ShardedOptimizer(optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        stepping = bytes(param.grad is not None for param in self._params)
-        samples = self._link.control.all_gather_bytes(
-            b"" if self._has_stepped else self._sample_of_gradients(),
-            "optimizer.step",
-            f"{self._link.name}, {sum(stepping)} gradients, set {zlib.crc32(stepping):08x}",
-        )
-        self._has_stepped |= any(stepping)
-        if len(set(samples)) > 1:
-            warnings.warn(
-                "The ranks' gradients differ, so each part of the model learns from one rank's data alone. "
-                "instep.shard_optimizer doesn't average them: pass the model to instep.replicate.",
-                stacklevel=2,
-            )
-        cut = self._bind_pieces()
-        _copy_options(self, self._inner)
-        self._inner.step()
-        _copy_options(self._inner, self)
-        for part in cut:
-            part.grad = None
+        with self._lent():
+            stepping = bytes(param.grad is not None for param in self._params)
+            self._compare_ranks(stepping)
+            self._inner.step()
         self._link.spread([[self._part(p) for p in pieces if stepping[p.param]] for pieces in self._pieces])
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """A collective: the whole state, on the CPU, as the plain optimizer would give it."""
-        self._check_strides()
-        mine = {piece: self.state[part] for piece, part in self._mine.items() if part in self.state}
+        with self._lent():
+            own = self._inner.state_dict()
+        mine = {piece: own["state"][n] for n, piece in enumerate(self._mine) if n in own["state"]}
         whole = sharded_state.gather(self._link, self._params, mine)
-        self.state = collections.defaultdict(
-            dict, {self._params[index]: state for index, state in whole.items()}
-        )
+        common = sharded_state.gather_common(self._link, own)
+        by_param = {self._params[index]: state for index, state in whole.items()}
+        held, self.state = self.state, collections.defaultdict(dict, by_param | common.pop("state"))
         try:
-            return super().state_dict()
+            return super().state_dict() | common
         finally:
-            self.state = self._inner.state
+            self.state = held
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's part of a whole state, saved on any number of ranks or by the plain optimizer."""
@@ -132,22 +127,27 @@ class ShardedOptimizer(optim.Optimizer):
             saved.update(given)
             return given | {"state": {}}
 
-        try:
-            with self.register_load_state_dict_pre_hook(keep_state_back):
-                super().load_state_dict(state_dict)
-            keys = [key for group in saved["param_groups"] for key in group["params"]]
-            for part in self._bind_pieces():
-                part.grad = None
-            _copy_options(self, self._inner)
-            state = {
-                number: sharded_state.cut(saved["state"][keys[piece.param]], piece, self._params[piece.param])
-                for number, piece in enumerate(self._mine)
-                if keys[piece.param] in saved["state"]
-            }
-            self._inner.load_state_dict(self._inner.state_dict() | {"state": state})
-            _copy_options(self._inner, self)
-        finally:
-            self.state = self._inner.state
+        with self.register_load_state_dict_pre_hook(keep_state_back):
+            super().load_state_dict(state_dict)
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        loaded = copy.deepcopy(sharded_state.common_part(saved))
+        for number, piece in enumerate(self._mine):
+            if (state := saved["state"].get(keys[piece.param])) is not None:
+                loaded["state"][number] = sharded_state.cut(state, piece, self._params[piece.param])
+        with self._lent():
+            groups = optim.Optimizer.state_dict(self._inner)["param_groups"]
+            self._inner.load_state_dict(loaded | {"param_groups": groups})
+
+    def __getattr__(self, name: str) -> NoReturn:
+        inner = vars(self).get("_inner")
+        if name.startswith("_") or not hasattr(inner, name):
+            raise AttributeError(
+                f"'{type(self).__name__}' object has no attribute '{name}'", name=name, obj=self
+            )
+        raise AttributeError(
+            f"instep.shard_optimizer doesn't pass on {type(inner).__name__}.{name}, which would see only this "
+            "rank's part of the parameters. Use that optimizer unsharded."
+        )
 
     def __getstate__(self) -> NoReturn:
         raise InstepError(
@@ -164,25 +164,48 @@ class ShardedOptimizer(optim.Optimizer):
         lines.append(f"{sum(param.requires_grad for param in new.values())} trainable parameters")
         fix = "Give it the same parameters in the same order."
         sameness.require_same(self._link.control, lines, "instep.shard_optimizer", fix)
-        # Frozen parameters have no state yet, so they must not count against the others.
         kinds: dict[tuple[bool, torch.dtype, bool], dict[int, int]] = {}
         for index, param in new.items():
             may_cut = self._may_cut and form_of(param).strides == param.stride()
             kinds.setdefault((param.requires_grad, param.dtype, may_cut), {})[index] = param.numel()
-        parts = []
+        mine: list[Piece] = []
         for (trainable, _, may_cut), sizes in kinds.items():
-            if may_cut:
-                pieces = partition.cut_evenly(sizes, len(self._pieces))
-            else:
-                pieces = partition.deal_whole(sizes, [self._load(owned, trainable) for owned in self._pieces])
-            for piece in pieces:
+            loads = self._loads[trainable]
+            for piece in (partition.cut_evenly if may_cut else partition.deal_whole)(sizes, loads):
                 self._pieces[piece.owner].append(piece)
+                loads[piece.owner] += piece.stop - piece.start
                 if not is_whole(piece, new[piece.param]):
                     self._cut_strides[piece.param] = new[piece.param].stride()
                 if piece.owner == self._link.control.index:
                     self._mine[piece] = self._part(piece)
-                    parts.append(self._mine[piece])
-        return _options_of(group) | {"params": parts}
+                    mine.append(piece)
+        inner = _options_of(group) | {"params": [self._mine[piece] for piece in mine]}
+        if "param_names" in group:
+            names = dict(zip(new, group["param_names"], strict=True))
+            inner["param_names"] = [names[piece.param] for piece in mine]
+        return inner
+
+    def _compare_ranks(self, stepping: bytes) -> None:
+        rates = [group["lr"] for group in self.param_groups if isinstance(group.get("lr"), float)]
+        sample = b"" if self._has_stepped else self._sample_of_gradients()
+        told = self._link.control.all_gather_bytes(
+            zlib.crc32(repr(rates).encode()).to_bytes(4) + sample,
+            "optimizer.step",
+            f"{self._link.name}, {sum(stepping)} gradients, set {zlib.crc32(stepping):08x}",
+        )
+        self._has_stepped |= any(stepping)
+        if len({blob[4:] for blob in told}) > 1:
+            warnings.warn(
+                "The ranks' gradients differ, so each part of the model learns from one rank's data alone. "
+                "instep.shard_optimizer doesn't average them: pass the model to instep.replicate.",
+                stacklevel=_CALLER_OF_STEP,
+            )
+        if len({blob[:4] for blob in told}) > 1:
+            warnings.warn(
+                "The ranks' learning rates differ, so each part of the model learns at another. Step the "
+                "scheduler on every rank, and give it a metric from instep.mean.",
+                stacklevel=_CALLER_OF_STEP,
+            )
 
     def _sample_of_gradients(self) -> bytes:
         """Of those that no reducer vouches for, as under stock DDP. It synchronises a GPU."""
@@ -191,24 +214,50 @@ class ShardedOptimizer(optim.Optimizer):
         peaks = [g.real.max().item() for g in gradients[-8:] if not g.is_sparse and g.numel()]
         return repr(peaks).encode()
 
-    def _load(self, pieces: list[Piece], trainable: bool) -> int:
-        return sum(p.stop - p.start for p in pieces if self._params[p.param].requires_grad == trainable)
-
     def _part(self, piece: Piece) -> Tensor:
         param = self._params[piece.param]
         return run_of(param, piece) if piece.param in self._cut_strides else param
 
-    def _bind_pieces(self) -> list[Tensor]:
-        """Point the parts of cut parameters at today's weights and gradients, and return them."""
-        self._check_strides()
-        cut = [(piece, part) for piece, part in self._mine.items() if piece.param in self._cut_strides]
-        for piece, part in cut:
-            param = self._params[piece.param]
-            part.data = run_of(param, piece)
-            part.grad = None if param.grad is None else run_of(laid_out_like(param, param.grad), piece)
-        return [part for _, part in cut]
+    @contextlib.contextmanager
+    def _lent(self) -> Iterator[None]:
+        """Hand today's options, state, weights and gradients to the inner optimizer, which knows only parts."""
+        self._check_params()
+        _copy_options(self, self._inner)
+        self._inner.state = self.state
+        try:
+            for piece, part, param in self._cut_parts():
+                part.data = run_of(param, piece)
+                part.grad = None if param.grad is None else run_of(laid_out_like(param, param.grad), piece)
+                if param in self.state:
+                    self.state[part] = self.state.pop(param)
+            yield
+        finally:
+            self._take_back()
 
-    def _check_strides(self) -> None:
+    def _take_back(self) -> None:
+        _copy_options(self._inner, self)
+        self.state = self._inner.state
+        for _, part, param in self._cut_parts():
+            part.grad = None
+            if part in self.state:
+                self.state[param] = self.state.pop(part)
+
+    def _cut_parts(self) -> list[tuple[Piece, Tensor, Tensor]]:
+        mine = self._mine.items()
+        return [
+            (piece, part, self._params[piece.param])
+            for piece, part in mine
+            if piece.param in self._cut_strides
+        ]
+
+    def _check_params(self) -> None:
+        if [id(param) for group in self.param_groups for param in group["params"]] != list(
+            map(id, self._params)
+        ):
+            raise InstepError(
+                "The parameters in a sharded optimizer's groups have changed. Add parameters with "
+                "add_param_group, and freeze one with requires_grad_(False) instead of removing it."
+            )
         if any(self._params[index].stride() != strides for index, strides in self._cut_strides.items()):
             raise InstepError(
                 "A parameter's memory format changed after instep.shard_optimizer. Change it before that call."
@@ -220,5 +269,7 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_options(source: optim.Optimizer, target: optim.Optimizer) -> None:
-    for given, taken in zip(source.param_groups, target.param_groups, strict=True):
+    for given, taken in zip(
+        source.param_groups, target.param_groups, strict=False
+    ):  # adding one may have failed
         taken.update(_options_of(given))

@@ -61,6 +61,20 @@ def gather(link: Link, params: Sequence[Tensor], mine: Mapping[Piece, State]) ->
     return dict(sorted(whole.items()))
 
 
+def common_part(state_dict: State) -> State:
+    """What belongs to no one parameter, such as a class's own count of steps."""
+    numbers = {number for group in state_dict["param_groups"] for number in group["params"]}
+    loose = {key: value for key, value in state_dict["state"].items() if key not in numbers}
+    return {key: value for key, value in state_dict.items() if key != "param_groups"} | {"state": loose}
+
+
+def gather_common(link: Link, state_dict: State) -> State:
+    """A collective. Of each entry, the lowest rank's: one with no parameters may never have made it."""
+    parts = link.control.all_gather_object(common_part(state_dict), "optimizer.state_dict")[::-1]
+    loose = {key: value for part in parts for key, value in part["state"].items()}
+    return {key: value for part in parts for key, value in part.items()} | {"state": loose}
+
+
 def cut(state: State, piece: Piece, param: Tensor) -> State:
     """A copy of this piece's part of a parameter's state."""
     if is_whole(piece, param):
