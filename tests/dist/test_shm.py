@@ -1,3 +1,4 @@
+import contextlib
 import os
 import resource
 import signal
@@ -35,6 +36,19 @@ def test_one_rank_that_cannot_share_sends_all_to_gloo(obstacle, rank):
         return transport.in_shared_memory, transport.all_reduce(torch.ones(999)).sum().item()
 
     assert run_ranks(3, check) == [(False, 2997)] * 3
+
+
+@pytest.mark.parametrize("count", [4, 1 << 18])
+def test_a_tensor_that_cannot_be_written_leaves_the_channel_usable(count):
+    def check():
+        with torch.inference_mode():
+            frozen = torch.ones(count)
+        for tensor in (frozen, torch.ones(1).expand(count)):
+            with contextlib.suppress(RuntimeError):  # whether torch refuses depends on its version
+                instep.all_reduce(tensor)
+        return instep.all_reduce(torch.ones(1)).item()
+
+    assert run_ranks(2, check) == [2, 2]
 
 
 def test_gradients_that_do_not_fit_go_through_the_small_segment():

@@ -76,17 +76,18 @@ class ShmTransport(Transport):
         if slots is None:
             flat = layout.packed(data)
             self._reduce_in_rounds(flat, op, mine, is_pair_sum)
+            self._end()
             layout.unpack_into(data, flat)
         else:
             self._turn = turn = self._turn ^ 1
             parts = slots[turn]
             layout.publish(parts[self.index], data)
             self._agree(mine, turn)
+            self._end()  # a tensor that torch refuses to write to is no fault of the channel's
             if is_pair_sum:
                 data.add_(parts[1 - self.index])
             else:
                 fold(parts, op, data)
-        self._end()
         return tensor
 
     def broadcast(self, tensor: Tensor, src: int) -> Tensor:
