@@ -21,6 +21,7 @@ from instep.bench.race import Call, race
 from instep.bench.trainers import Trainer, workload
 from instep.codec import Json
 from instep.ddp import allocator
+from instep.dist.transport import shared_transport
 
 _SAMPLES_A_LINE = 100
 _SETTLE_S = 5.0
@@ -150,6 +151,7 @@ def main(order: Json) -> None:
         "nodes": len(set(instep.all_gather_object(instep.node_rank()))),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
+        "shared_memory": device.type == "cpu" and shared_transport("bench").in_shared_memory,
     }
     for task in order["tasks"]:
         result = _TASKS[task.pop("kind")](**task)

@@ -28,6 +28,8 @@ def run(setup: jobs.Setup) -> Findings:
         tasks.append({"kind": "steps", "model": model, "ways": ways, **pace})
     for result in jobs.measure(setup.place(), tasks, cpu=setup.cpu):
         yield from figures(result)
+    if setup.cpu and result["place"]["nodes"] == 1 and not result["place"]["shared_memory"]:
+        yield "The ranks could not share memory (is INSTEP_SHM=0 set?), so every contender ran over Gloo."
 
 
 def figures(result: Json) -> Iterator[Figure]:

@@ -6,6 +6,7 @@ import time
 import torch
 
 import instep
+from instep.dist.transport import shared_transport
 
 
 def _median_s(elements: int, repeats: int) -> float:
@@ -26,11 +27,12 @@ def _median_s(elements: int, repeats: int) -> float:
 def main() -> None:
     instep.init()
     small_s, large_s = _median_s(256, 20), _median_s(4 << 20, 3)
+    ranks, kind = instep.world_size(), instep.device().type
+    who = f"{ranks} ranks on {kind}" if ranks > 1 else f"1 rank on {kind}"
+    if ranks > 1 and kind == "cpu":
+        who += ", in shared memory" if shared_transport("doctor").in_shared_memory else ", over Gloo"
     if instep.is_main():
-        print(
-            f"instep-allreduce {instep.world_size()} ranks on {instep.device().type}: "
-            f"1 KiB in {small_s * 1e3:.3f} ms, 16 MiB in {large_s * 1e3:.1f} ms"
-        )
+        print(f"instep-allreduce {who}: 1 KiB in {small_s * 1e3:.3f} ms, 16 MiB in {large_s * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":
