@@ -33,6 +33,10 @@ class State:
     """A signal handler or the launcher wants ``should_stop`` to turn true."""
     stop_agreed: bool = False
     """``should_stop`` has returned true."""
+    stop_signal: int = 0
+    """The signal that ``should_stop`` caught in this process."""
+    checkpoint: int | None = None
+    """The step last saved or restored, which tells a failure that recurs from one further on."""
 
 
 channels: list[Channel] = []

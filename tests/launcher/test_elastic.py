@@ -1,7 +1,9 @@
 import signal
 import subprocess
 import time
+from pathlib import Path
 
+import pytest
 from support.cluster import wait_until
 from support.jobs import INSTEP, PLAIN
 from support.programs import ASKING
@@ -46,6 +48,40 @@ def test_a_node_beyond_the_most_waits_for_a_place(jobs, cluster):
     third.finish(-9)
 
 
+def two_nodes(jobs, cluster, options="", second_options=""):
+    line = f"-n 1 --nnodes 1:2 --rdzv-endpoint node1 {options}"
+    first = jobs.start(line, on=(cluster, "node1"))
+    first.wait_for("of 1 attempt 0")
+    second = jobs.start(f"{line} {second_options}", on=(cluster, "node2"))
+    return first, second, int(second.wait_for(r"training as (\d+) of 2")[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_node_that_leaves_too_slowly_does_not_end_the_job(jobs, cluster, number):
+    jobs.script(ASKING.replace("sys.exit(", "time.sleep(600 * rank); sys.exit("))
+    first, second, _ = two_nodes(jobs, cluster, "--save-grace 3", "--time-limit 1h")
+    second.signal(number)
+    assert "this node has left the job" in second.finish(143).err
+    assert "no effect, since the coordinator on node1 was started otherwise: --time-limit 3600." in second.err
+    first.wait_for("of 1 attempt 2")
+    first.signal(signal.SIGTERM)
+    assert first.finish(75).report["restarts"] == 0
+
+
+def test_a_node_whose_rank_dies_just_before_it_is_a_lost_node(jobs, cluster):
+    jobs.script(ASKING)
+    first, second, pid = two_nodes(jobs, cluster)
+    [rank] = [p for p in second.tree() if f"\t{p.pid}\t{pid}\n" in Path(f"/proc/{p.pid}/status").read_text()]
+    rank.kill()
+    wait_until(lambda: not rank.is_running())
+    second.signal(signal.SIGKILL)
+    first.wait_for("going on without it")
+    first.wait_for("of 1 attempt 2")
+    first.signal(signal.SIGTERM)
+    assert first.finish(75).report["restarts"] == 0
+    second.finish(-9)
+
+
 def batch(jobs, slurm, options, sbatch_options=()):
     jobs.script(f"#!/bin/sh\nexec {INSTEP} run --log-dir logs {options} train.py\n", name="job.sh")
     words = [
@@ -84,13 +120,10 @@ def test_slurm_requeues_a_stopped_job_and_not_a_cancelled_one(jobs, cluster):
     cluster.run("head", ["scancel", "--batch", "--signal=USR1", job])
     wait_for_output(jobs, "back in the queue")
     wait_until(lambda: state_of(cluster, job) == "PENDING")
-
-    def started_again():
-        # Slurm delays a requeued job by two minutes, and does so anew if it starts in the second that it ended.
-        cluster.run("head", ["scontrol", "update", f"JobId={job}", "StartTime=now"], check=False)
-        return (jobs.folder / "out.txt").read_text().count("training as") == 4 or time.sleep(1)
-
-    wait_until(started_again, 120)
+    # Slurm delays a requeued job by two minutes. It can start sooner, but fails in the second that it was killed.
+    killed_by = time.time()
+    wait_until(lambda: int(time.time()) > killed_by + 1)
+    cluster.run("head", ["scontrol", "update", f"JobId={job}", "StartTime=now"])
     wait_for_output(jobs, "training as", 4)
     cluster.run("head", ["scancel", job])
     seen = wait_for_output(jobs, "not requeued")

@@ -172,3 +172,62 @@ def test_a_script_with_its_own_handler_may_exit_75(jobs):
     job.wait_for("ready", 2)
     job.signal(signal.SIGUSR1)
     assert (job.finish(75).report["outcome"], job.report["restarts"]) == ("stopped", 0)
+
+
+def test_ranks_may_exit_75_for_reasons_of_their_own(jobs):
+    jobs.script(RUNTIME, "instep.barrier()\nsys.exit(75)")
+    report = jobs.run("-n 2 --max-restarts 2", status=75).report
+    assert (report["outcome"], report["restarts"]) == ("stopped", 0)
+
+
+def test_a_rank_that_exits_75_while_others_need_it_is_a_failure(jobs):
+    jobs.script(RUNTIME, "instep.barrier()\nif rank: sys.exit(75)\ninstep.barrier()")
+    job = jobs.run("-n 2", status=1)
+    assert job.culprit == (1, "exit")
+    assert "status 75 while other ranks still needed it" in job.report["culprit"]["summary"]
+
+
+def test_the_same_error_after_a_later_checkpoint_is_bad_luck(jobs):
+    jobs.script(
+        RUNTIME,
+        """
+        checkpoints = instep.Checkpoints("ckpt")
+        step = (checkpoints.restore({"a": 1}) or 0) + 1
+        checkpoints.save(step, {"a": 1})
+        assert step == 5
+        """,
+    )
+    assert jobs.run("-n 1 --max-restarts 9").report["restarts"] == 4
+
+
+def test_a_slow_save_is_blamed_on_the_rank_that_the_others_wait_for(jobs):
+    jobs.script(
+        RUNTIME,
+        "instep.should_stop(); print('ready')\nwhile not instep.should_stop(): time.sleep(0.01)\n",
+        "if rank: time.sleep(600)\ninstep.barrier()",
+    )
+    job = jobs.start("-n 2 --save-grace 4")
+    job.wait_for("ready", 2)
+    job.signal(signal.SIGTERM)
+    assert job.finish(137).culprit[0] == 1
+    assert "--save-grace" in job.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_stop_during_a_restart_can_be_resumed(jobs, number):
+    jobs.script(RUNTIME, ATTEMPT, "if attempt: print('ready'); time.sleep(600)\ninstep.should_stop()\n1 / 0")
+    job = jobs.start("-n 1 --max-restarts 2")
+    job.wait_for("ready")
+    job.signal(number)
+    assert f"stopped by {number.name}" in job.finish(75).err
+
+
+def test_a_signal_to_one_rank_is_not_lost_in_a_crash(jobs):
+    jobs.script(
+        RUNTIME,
+        "instep.should_stop()\nif rank == 0: os.kill(os.getpid(), signal.SIGTERM)\n",
+        "instep.barrier()\nassert rank == 0\ninstep.barrier()",
+    )
+    job = jobs.run("-n 2 --max-restarts 2", status=1)
+    assert job.report["restarts"] == 0
+    assert "by SIGTERM to rank 0" in job.err

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
+from instep import activity
 from instep.checkpoint import background, restoring, saving, storage
 from instep.checkpoint.entries import Entry, entries_of
 from instep.checkpoint.rounds import meet, together
@@ -60,6 +61,7 @@ class Checkpoints:
             if staging:
                 storage.discard(staging)
             raise
+        activity.state.checkpoint = int(step)
         return storage.step_path(self.folder, int(step))
 
     def restore(self, state: MutableMapping[str, Any]) -> int | None:
@@ -85,7 +87,8 @@ class Checkpoints:
                     warnings.warn(
                         f"Restoring {path}. Newer ones are damaged: {'; '.join(faults)}.", stacklevel=2
                     )
-                return restoring.restore_from(what, path, entries, state)
+                activity.state.checkpoint = restoring.restore_from(what, path, entries, state)
+                return activity.state.checkpoint
             self._damaged.add(path)
             faults.append(f"{name} ({damage})")
         if faults:

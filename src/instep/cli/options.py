@@ -151,7 +151,7 @@ OUTPUT = [
 FAILURES = [
     Option("--grace", "grace_s", "TIME", values.duration, "From SIGTERM to SIGKILL after a rank has failed."),
     Option("--save-grace", "save_grace_s", "TIME", values.duration,
-           "How long ranks get to save when the job is told to stop."),
+           "How long ranks get to save after SIGTERM, `instep stop` or --time-limit."),
     Option("--hang-warn", "hang_warn_s", "TIME", values.duration,
            "Say where the ranks are when some have waited this long; 0 for never."),
     Option("--hang-timeout", "hang_timeout_s", "TIME", values.limit,

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from instep import STOPPED
 from instep.diagnosis.causes import Cause
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -83,8 +84,8 @@ class RankState:
     debugging: bool = False
     stop_asked: bool = False
     stop_agreed: bool = False
-    signalled: bool = False
-    """The launcher has passed it a signal."""
+    stop_signal: int = 0
+    checkpoint: int | None = None
     stderr_tail: str = ""
     finding: str = ""
     """What the host can tell about a death by signal."""
@@ -94,3 +95,8 @@ class RankState:
     waiting: bool = False
     cpu_percent: float = 0.0
     memory_bytes: int = 0
+
+    @property
+    def ended_well(self) -> bool:
+        """Which is still a fault if other ranks needed it."""
+        return self.exit_code in (0, STOPPED)

@@ -65,7 +65,7 @@ def describe(verdict: Verdict, states: Sequence[RankState], attempt: int, after_
     victims = [s.rank for s in others if has_failed(s) and cause(s) != "own" and s.rank not in same]
     if verdict.kind == "lost-node":
         lines = [f"{verdict.summary} (after {wording.duration(after_s)})"]
-        lines.append(f"it ran {wording.ranks(s.rank for s in states if s.host == culprit.host)}")
+        lines.append(f"it ran {wording.ranks(state.rank for state in verdict.absent)}")
     else:
         who = f"rank {culprit.rank} ({culprit.host}, pid {culprit.pid})"
         lines = [f"{who} {_deed(verdict)} after {wording.duration(after_s)}", *_evidence(verdict)]
@@ -172,7 +172,7 @@ def _bystanders(
         accounted = accounted | set(members)
     if suffered:
         lines.append(f"{wording.ranks(suffered)} failed only as a consequence")
-    rest = [s.rank for s in others if s.rank not in accounted and s.exit_code != 0]
+    rest = [s.rank for s in others if s.rank not in accounted and not s.ended_well]
     if rest := [
         rank for rank in rest if rank not in {s.rank for s in others if s.condition == "unreachable"}
     ]:

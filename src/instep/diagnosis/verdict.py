@@ -41,14 +41,11 @@ class Verdict:
         if outside or self.kind == "lost-node":
             return None
         what = self.summary.partition(":")[0] if self.kind == "exception" else self.exit_code
-        return self.kind, what, users_place(self.culprit.stack), self.culprit.count
+        return self.kind, what, users_place(self.culprit.stack), self.culprit.count, self.culprit.checkpoint
 
 
 def has_failed(state: RankState) -> bool:
-    stopped = state.exit_code == STOPPED and (
-        state.stop_agreed or state.signalled or state.condition == "unwatched"
-    )
-    return state.exit_code not in (None, 0) and not stopped
+    return state.exit_code is not None and not state.ended_well
 
 
 def cause(state: RankState) -> Cause:
@@ -71,7 +68,7 @@ def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
     # A culprit that is still in a `finally` block has closed its connections, but has not failed yet.
     if "timeout" not in causes and (unwinding := _unwinding(states)):
         return _with_waiting(blame(unwinding), standstill)
-    if standstill and standstill.conflict and not any(state.exit_code == 0 for state in standstill.absent):
+    if standstill and standstill.conflict and not any(state.ended_well for state in standstill.absent):
         return judge_standstill(standstill)
     if "mismatch" in causes:
         first = next(state for state in failed if cause(state) == "mismatch")
@@ -87,8 +84,8 @@ def judge(states: Sequence[RankState], order: Sequence[int] = ()) -> Verdict:
         return Verdict(
             busy[0], "hang", "did not join a collective in time", absent=tuple(busy), certain=False
         )
-    if "timeout" not in causes and (left := [state for state in states if state.exit_code == 0]):
-        return Verdict(left[0], "exit", "exited with status 0 while other ranks still needed it")
+    if "timeout" not in causes and (left := [state for state in states if state.ended_well]):
+        return _left_early(left[0])
     return replace(blame(failed[0]), certain=len(failed) == len(states))
 
 
@@ -107,9 +104,7 @@ def judge_standstill(standstill: Standstill) -> Verdict:
     if present := tuple(state for state in standstill.absent if state.exit_code is None):
         culprit = min(present, key=lambda state: state.condition == "running" and state.error is None)
         return Verdict(culprit, "hang", f"did not reach {what}", waiting=standstill.waiting, absent=present)
-    culprit = standstill.absent[0]
-    summary = f"exited with status {culprit.exit_code} while other ranks still needed it"
-    return Verdict(culprit, "exit", summary, waiting=standstill.waiting)
+    return replace(_left_early(standstill.absent[0]), waiting=standstill.waiting)
 
 
 def blame(state: RankState) -> Verdict:
@@ -125,11 +120,16 @@ def blame(state: RankState) -> Verdict:
     if error is not None and error.exit_code is None:
         return Verdict(state, "exception", error.summary, code or 1)
     code = code or (error.exit_code if error else None) or 0
-    return Verdict(state, "exit", wording.ending(code), code or 1)
+    return Verdict(state, "exit", wording.ending(code), 1 if code in (0, STOPPED) else code)
 
 
-def lost_node(first: RankState, reason: str) -> Verdict:
-    return Verdict(first, "lost-node", f"host {first.host} was lost: {reason}")
+def lost_node(host: str, ranks: range, reason: str) -> Verdict:
+    absent = tuple(RankState(rank, host) for rank in ranks)
+    return Verdict(absent[0], "lost-node", f"host {host} was lost: {reason}", absent=absent)
+
+
+def _left_early(state: RankState) -> Verdict:
+    return Verdict(state, "exit", f"exited with status {state.exit_code} while other ranks still needed it")
 
 
 def _unwinding(states: Sequence[RankState]) -> RankState | None:
@@ -140,7 +140,7 @@ def _unwinding(states: Sequence[RankState]) -> RankState | None:
     handled = [
         (state, state.earlier or (state.error if state.exit_code is None and cause(state) == "own" else None))
         for state in states
-        if state.exit_code != 0
+        if not state.ended_well
     ]
     kinds = {error and error.summary.partition(":")[0] for _, error in handled}
     if len(kinds) == 1 and len(states) > 1:

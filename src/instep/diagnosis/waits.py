@@ -20,7 +20,7 @@ class Standstill:
 
 def awaited(state: RankState) -> Collective | None:
     """The collective that this rank is held up in, or failed in."""
-    if state.condition == "stopped" or state.exit_code == 0:
+    if state.condition == "stopped" or state.ended_well:
         return None
     return next((collective for collective in state.collectives if collective.unfinished), None)
 

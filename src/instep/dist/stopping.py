@@ -140,7 +140,7 @@ def _catch_signals() -> None:
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    activity.state.stop_requested = True
+    activity.state.stop_requested, activity.state.stop_signal = True, number
     if callable(earlier := _earlier_handlers.get(number)):
         earlier(number, frame)
 

@@ -110,7 +110,8 @@ class Agent:
         )
         failure = Failure(self._seat.attempt if self._seat else 0, culprit, 1, text)
         restarts = self._seat.restarts if self._seat else 0
-        self._ending.set_result(Report("failed", 1, restarts, culprit, (failure,), run=self._run, text=text))
+        report = Report("failed", 1, restarts, culprit, (failure,), run=self._run, text=text)
+        self._ending.set_result(replace(report, world_size=self._seat.world_size if self._seat else 0))
 
     def _send(self, kind: str, **fields: object) -> None:
         if self._peer is None:

@@ -65,6 +65,10 @@ class Attempt:
     def is_ending(self) -> bool:
         return self._kill_at is not None
 
+    def ranks_of(self, member: Member) -> range:
+        first = self._seats[member].first_rank
+        return range(first, first + member.hello.nproc)
+
     def take(self, member: Member, message: Json) -> None:
         if message["attempt"] != self.number:
             return
@@ -115,13 +119,12 @@ class Attempt:
         )
         states = []
         for member, answer in zip(self.members, answers, strict=True):
-            first = self._seats[member].first_rank
             found = {}
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 found = {s.rank: s for s in decode(tuple[RankState, ...], answer["ranks"] if answer else ())}
             states += [
                 found.get(rank) or RankState(rank, member.hello.host, condition="unreachable")
-                for rank in range(first, first + member.hello.nproc)
+                for rank in self.ranks_of(member)
             ]
         return states
 
@@ -130,6 +133,12 @@ class Attempt:
         after_s = time.monotonic() - self._started_at
         if verdict is not None and self.stop_signal is not None and verdict.exit_code == 128 + signal.SIGTERM:
             verdict = None  # one signal went to every process, and a rank was quicker to die of it
+        if verdict is not None and verdict.exit_code == 128 + signal.SIGKILL and not goes_on_after(verdict):
+            # A machine that goes down may lose its ranks before its launcher.
+            home = next(member for member in self.members if verdict.culprit.rank in self.ranks_of(member))
+            if goes_on_after(self._loss_of(home)):
+                await self._changes.until(self._lost, _DOUBT_S)
+                verdict = self._lost() or verdict
         if verdict is None:
             if not self.is_ending:
                 self.end(None, self._settings.grace_s)
@@ -173,12 +182,10 @@ class Attempt:
         return len(self._gone) == self.world_size
 
     def _lost(self) -> Verdict | None:
-        for member in self.members:
-            if member.lost:
-                return verdicts.lost_node(
-                    RankState(self._seats[member].first_rank, member.hello.host), member.lost
-                )
-        return None
+        return next((self._loss_of(member) for member in self.members if member.lost), None)
+
+    def _loss_of(self, member: Member) -> Verdict:
+        return verdicts.lost_node(member.hello.host, self.ranks_of(member), member.lost or "")
 
     async def _investigate(self) -> Verdict:
         """Ask again while only victims are known: the culprit, or the loss of its host, may be on its way."""

@@ -117,10 +117,9 @@ class Coordinator:
                 return self._history.abandoned(*shortage)
             if self._stop is not None:
                 return self._history.over(Over("stopped", 128 + self._stop[0]), self._stop[1])
-            if result := await self._run_attempt(self.roster.ready()):
-                report = self._after(result)
-                if report is not None:
-                    return report
+            members = self.roster.ready()
+            if (result := await self._run_attempt(members)) and (report := self._after(result, members)):
+                return report
 
     async def dismiss(self, report: Report) -> None:
         """Wait for the last output of every node, which has to come before the report."""
@@ -182,12 +181,20 @@ class Coordinator:
         )
 
     def _is_resize(self, verdict: Verdict) -> bool:
-        return verdict.kind == "lost-node" and self.roster.quorum.elastic and not self.roster.hopeless
+        if not self.roster.quorum.elastic or self.roster.hopeless:
+            return False
+        # A node that is told to go must not cost more than one that vanishes.
+        attempt, rank = self._attempt, verdict.culprit.rank
+        leaving = (
+            [attempt.ranks_of(member) for member in attempt.members if member.leaving] if attempt else []
+        )
+        late = bool(leaving) and policy.ran_out_of_time(verdict)
+        return verdict.kind == "lost-node" or late or any(rank in ranks for ranks in leaving)
 
-    def _after(self, result: Result) -> Report | None:
+    def _after(self, result: Result, members: list[Member]) -> Report | None:
         """The job's report, or None if it goes on."""
         ending, history, roster = result.ending, self._history, self.roster
-        leavers = [member for member in roster.members if member.leaving]
+        leavers = [member for member in members if member.leaving and not member.lost]
         # Hosts that instep started don't come back once they have left, so too few may be all there will be.
         if (
             leavers
@@ -195,48 +202,54 @@ class Coordinator:
             and (roster.quorum.host_names or not roster.replaces_nodes)
         ):
             self._stop = self._stop or (signal.SIGTERM, "SIGTERM")
-        stopped_by = self._stop[1] if self._stop else self._stop_requested
-        for member in leavers if not stopped_by else ():
-            self._release(member, STOPPED if ending == Over("stopped", STOPPED) else 128 + signal.SIGTERM)
+        # To let a node leave, the launcher itself signals all ranks.
+        caught = "" if any(member.leaving for member in members) else policy.signal_to_ranks(result.states)
+        stopped_by = self._stop[1] if self._stop else self._stop_requested or caught
         if isinstance(ending, Over):
             if stopped_by or not (leavers or self._resizing) or ending.outcome == "success":
                 return history.over(ending, stopped_by, mishaps(result.states))
             history.resizes += 1
-            return None
-        failure = describe(ending, result.states, history.attempts - 1, result.after_s)
-        objection = self._objection_to_going_on(ending)
-        history.verdicts.append(ending)
-        history.failures.append(failure)
-        if objection is not None:
-            return history.failed(objection)
-        if self._is_resize(ending):
-            history.resizes += 1
-            self.note(f"{failure.text}\ngoing on without it", alarming=True)
         else:
-            history.restarts += 1
-            counted = f"restart {history.restarts} of {self._settings.max_restarts}"
-            self.note(f"{failure.text}\nstarting all ranks again ({counted})", alarming=True)
+            failure = describe(ending, result.states, history.attempts - 1, result.after_s)
+            objection = self._objection_to_going_on(ending)
+            history.verdicts.append(ending)
+            history.failures.append(failure)
+            if objection is not None:
+                return history.failed(objection)
+            if caught:
+                return history.failed(f"not restarting: the job was told to stop, by {caught}")
+            self.note(f"{failure.text}\n{self._count_new_start(ending)}", alarming=True)
+        history.resumable |= any(state.stop_asked for state in result.states)
+        for member in leavers:
+            self._release(member, STOPPED if ending == Over("stopped", STOPPED) else 128 + signal.SIGTERM)
         return None
 
+    def _count_new_start(self, verdict: Verdict) -> str:
+        history = self._history
+        if self._is_resize(verdict):
+            history.resizes += 1
+            return f"going on without {'it' if verdict.kind == 'lost-node' else 'the node that leaves'}"
+        history.restarts += 1
+        return f"starting all ranks again (restart {history.restarts} of {self._settings.max_restarts})"
+
     def _lets_go(self, member: Member, number: int) -> bool:
-        """A signal to a spare node, or SIGTERM to one node of an elastic job, ends that node and not the job."""
+        """A signal to a spare node, or SIGTERM or SIGHUP to one of an elastic job, ends that node, not the job."""
         attempt = self._attempt if self._running else None
         if attempt is None or member not in attempt.members:
             if attempt is not None or self.roster.quorum.elastic:
                 self._release(member, 128 + number)
                 return True
-        elif number == signal.SIGTERM and self.roster.quorum.elastic:
+        elif number in (signal.SIGTERM, signal.SIGHUP) and self.roster.quorum.elastic:
             if not member.leaving:
                 member.leaving = True
-                self.note(f"{member.hello.host} got SIGTERM and leaves the job")
-                attempt.stop(number, self._settings.save_grace_s)
+                self.note(f"{member.hello.host} got {wording.signal_name(number)} and leaves the job")
+                attempt.stop(signal.SIGTERM, self._settings.save_grace_s)
             return True
         return False
 
     def _release(self, member: Member, exit_code: int) -> None:
         member.leaving = True
-        text = "this node has left the job, which goes on without it"
-        member.send("finish", report=encode(Report("stopped", exit_code, run=self._run, text=text)))
+        member.send("finish", report=encode(self._history.left(exit_code)))
 
     async def _take_in_newcomers(self) -> None:
         def can_grow() -> bool:

@@ -8,6 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep import __version__
+from instep.launcher.plan import Settings
+
+_RULES = {
+    "--save-grace": "save_grace_s",
+    "--hang-warn": "hang_warn_s",
+    "--hang-timeout": "hang_timeout_s",
+    "--max-restarts": "max_restarts",
+    "--same-failure-limit": "same_failure_limit",
+    "--time-limit": "time_limit_s",
+    "--requeue": "requeue",
+}
 
 
 @dataclass(frozen=True)
@@ -23,11 +34,22 @@ class Hello:
     instep: str = __version__
     torch: str = ""
     instance: str = ""
+    rules: tuple[str, ...] = ()
+    """Its options among those that only the coordinator's launcher acts on, where they aren't the default."""
 
 
 def introduce(job: str, nproc: int, node_rank: int | None = None) -> Hello:
     return Hello(
         job, socket.gethostname(), nproc, node_rank, torch=_torch_version(), instance=os.urandom(8).hex()
+    )
+
+
+def rules_of(settings: Settings) -> tuple[str, ...]:
+    values = {option: getattr(settings, name) for option, name in _RULES.items()}
+    return tuple(
+        option if value is True else f"{option} {value or 0:g}"
+        for option, value in values.items()
+        if value != getattr(Settings, _RULES[option])
     )
 
 

@@ -1,6 +1,7 @@
 """What has happened in a job so far, and the report that sums it up."""
 
 import datetime
+import signal
 import time
 from dataclasses import dataclass, field
 
@@ -20,16 +21,22 @@ class History:
     restarts: int = 0
     resizes: int = 0
     world_size: int = 0
+    resumable: bool = False
+    """The script called ``should_stop`` in an attempt that the job went on after."""
     verdicts: list[Verdict] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
     def over(self, ending: Over, stopped_by: str, remark: str = "") -> Report:
         took = wording.duration(time.time() - self.started)
+        if self.resumable and ending.exit_code - 128 in (signal.SIGTERM, signal.SIGUSR1):
+            # It came between two attempts, or before the next had got as far as asking.
+            stopped_by = stopped_by or wording.signal_name(ending.exit_code - 128)
+            ending = Over("stopped", STOPPED)
         if ending.outcome == "success":
             restarts = f", with {self.restarts} restart{'s' * (self.restarts > 1)}" if self.restarts else ""
             text = f"finished after {took}{restarts}"
         elif ending.exit_code == STOPPED:
-            why = stopped_by or "a signal"
+            why = stopped_by or "the script"
             text = f"stopped by {why} after {took}. Run the same command to resume (status {STOPPED})."
         else:
             text = f"stopped by {stopped_by or wording.signal_name(ending.exit_code - 128)} after {took}"
@@ -39,6 +46,12 @@ class History:
         """Of the last failure."""
         failure = self.failures[-1]
         return self._report("failed", failure.exit_code, failure.culprit, f"{failure.text}\n{remark}")
+
+    def left(self, exit_code: int) -> Report:
+        """For one node."""
+        return self._report(
+            "stopped", exit_code, None, "this node has left the job, which goes on without it"
+        )
 
     def abandoned(self, host: str, reason: str) -> Report:
         """For lack of nodes."""

@@ -21,7 +21,7 @@ from instep.launcher.changes import Tasks, in_thread
 from instep.launcher.console import Console
 from instep.launcher.coordinator import Coordinator
 from instep.launcher.desk import Desk
-from instep.launcher.hello import Hello, introduce
+from instep.launcher.hello import Hello, introduce, rules_of
 from instep.launcher.link import Link, Stranger
 from instep.launcher.node import Node
 from instep.launcher.plan import Joined, Local, Nproc, OverSsh, Plan
@@ -136,7 +136,7 @@ class Job:
         quorum = Quorum(self._plan.job_id or "", joined.min_nodes, joined.max_nodes)
         sizes = quorum.least, quorum.most
         hello = introduce(quorum.job, node.nproc, joined.node_rank)
-        hello = replace(hello, sizes=sizes, shares_node=joined.shares_node)
+        hello = replace(hello, sizes=sizes, shares_node=joined.shares_node, rules=rules_of(settings))
         finding = asyncio.create_task(
             dialing.find(joined, secret, settings.join_timeout_s, self._console.note)
         )

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from instep.codec import Json
 from instep.diagnosis import wording
@@ -99,18 +98,10 @@ class Node:
         self.template.tell("start", attempt=seat.attempt, ranks=places, folder=folder)
 
     def forward(self, number: int) -> None:
-        self._mark_signalled(())
         self.template.tell("signal", signal=number)
-
-    def _mark_signalled(self, sparing: Sequence[int]) -> None:
-        for number, rank in self.ranks.items():
-            if number not in sparing and rank.state.exit_code is None:
-                rank.state = replace(rank.state, signalled=True)
 
     def end(self, number: int | None, within_s: float, sparing: Sequence[int] = ()) -> None:
         """Send the ranks this signal, if any, and have every process of theirs gone in the given time."""
-        if number is not None:
-            self._mark_signalled(sparing)
         self.template.tell("end", signal=number, within_s=within_s, sparing=sparing)
         self._tasks.start(self._enforce_end(self._attempt, within_s))
 

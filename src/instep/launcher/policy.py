@@ -2,13 +2,16 @@
 
 import signal
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep import STOPPED
+from instep.diagnosis import wording
 from instep.diagnosis.evidence import RankState
 from instep.diagnosis.verdict import Verdict, blame, cause, has_failed
 from instep.launcher.plan import Settings
+
+_TOO_SLOW = "the job was told to stop, and it had not when the time to save was over (--save-grace)"
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,22 @@ def conclude(
     broken = [state for state in failed if state.stop_asked and state.exit_code != -signal.SIGTERM]
     if own := [state for state in broken if cause(state) == "own"]:
         if killed_late and own[0].exit_code == -signal.SIGKILL:
-            summary = "killed by SIGKILL: it had not stopped when the time to save was over (--save-grace)"
-            return Verdict(own[0], "signal", summary, 128 + signal.SIGKILL)
+            return blame(replace(min(own, key=lambda state: state.waiting), finding=_TOO_SLOW))
         return blame(own[0])
     return blame(failed[0]) if stop_signal is None else Over("stopped", 128 + stop_signal)
+
+
+def ran_out_of_time(verdict: Verdict) -> bool:
+    return verdict.culprit.finding == _TOO_SLOW
+
+
+def signal_to_ranks(states: Sequence[RankState]) -> str:
+    """Names the signal that ``should_stop`` caught, if it caught any."""
+    caught = [state for state in states if state.stop_signal]
+    if not caught:
+        return ""
+    name = wording.signal_name(caught[0].stop_signal)
+    return name if len(caught) == len(states) else f"{name} to {wording.ranks(s.rank for s in caught)}"
 
 
 def stopped_by_forwarded(verdict: Verdict, forwarded: Collection[int]) -> bool:

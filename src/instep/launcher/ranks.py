@@ -23,7 +23,16 @@ from instep.launcher.changes import Changes
 from instep.worker.probe import STACK_SIGNAL
 
 ANSWER_WITHIN_S = 0.6
-_FLAGS = ("count", "waiting", "patient", "debugging", "stop_asked", "stop_agreed")
+_FLAGS = (
+    "count",
+    "waiting",
+    "patient",
+    "debugging",
+    "stop_asked",
+    "stop_agreed",
+    "stop_signal",
+    "checkpoint",
+)
 _MEASURE_FOR_S = 0.4
 _MOST_DUMP = 1 << 17
 

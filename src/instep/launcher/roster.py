@@ -158,6 +158,11 @@ class Roster:
         if hello.node_rank is not None:
             self._by_rank[hello.node_rank] = member
         member.send("welcome", host=socket.gethostname(), run=self._run)
+        if ignored := [rule for rule in hello.rules if rule not in self.members[0].hello.rules]:
+            self._say_once(
+                f"no effect, since the coordinator on {socket.gethostname()} was started otherwise: "
+                f"{wording.printable(', '.join(ignored))}. Give all nodes the same options."
+            )
         if len(self.members) > self.quorum.most:
             member.send("note", text=f"the job has its {self.quorum.most} nodes. This one waits for a place.")
         self.connected += 1

@@ -64,6 +64,8 @@ class Observer:
             "debugging": any(frame.f_code.co_filename in _DEBUGGERS for frame, _ in frames),
             "stop_asked": state.stop_asked,
             "stop_agreed": state.stop_agreed,
+            "stop_signal": state.stop_signal,
+            "checkpoint": state.checkpoint,
         }
 
     def snapshot(self, *, deep: bool, ended_by: BaseException | None = None) -> Json:
