@@ -149,9 +149,9 @@ def test_a_step_never_reads_a_gradient_back_to_the_host():
     run_ranks(2, check, env=GLOO)
 
 
-def test_on_one_host_gradients_live_in_shared_memory_and_nowhere_else():
+def test_on_one_host_a_rank_shares_only_the_gradients_that_others_sum():
     def check():
-        model = instep.replicate(models.wide(layers=3))
+        model = instep.replicate(models.wide(layers=4))
         nbytes = sum(param.nbytes for param in model.parameters())
         for _ in range(2):
             model.zero_grad()
@@ -159,9 +159,43 @@ def test_on_one_host_gradients_live_in_shared_memory_and_nowhere_else():
         spans = [m for m in psutil.Process().memory_maps(grouped=False) if "memfd:instep" in m.path]
         assert 2 * nbytes <= sum(span.size for span in spans) < 2.2 * nbytes
         bounds = [[int(edge, 16) for edge in span.addr.split("-")] for span in spans]
-        assert all(any(low <= p.grad.data_ptr() < high for low, high in bounds) for p in model.parameters())
+        weights = [param for param in model.parameters() if param.dim() == 2]
+        return [any(low <= p.grad.data_ptr() < high for low, high in bounds) for p in weights]
 
-    run_ranks(2, check)
+    assert run_ranks(2, check) == [[True, True, False, False], [False, False, True, True]]
+
+
+class Large(nn.Module):
+    """Gradients big enough to be summed where they are: aliased, channels-last, unused on a rank, and plain."""
+
+    def __init__(self):
+        super().__init__()
+        self.flat = nn.ParameterList(torch.randn(6 * 7000) / 99 for _ in range(8))
+        self.kernels = nn.ParameterList(
+            torch.randn(6, 70, 10, 10).to(memory_format=torch.channels_last) for _ in "ab"
+        )
+
+    def forward(self, inputs, skip):
+        flat = [param.view(6, -1) for param in self.flat]
+        weight = flat[0] + flat[1] + flat[6] + flat[7] + flat[3] * flat[4] + self.kernels[0].flatten(1)
+        extra = 0 if skip else flat[2] * flat[5] + self.kernels[1].flatten(1)
+        return (inputs @ (weight + extra)).square().mean()
+
+
+@pytest.mark.parametrize("nproc", [2, 3])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_that_are_summed_in_place_are_right(nproc, set_to_none):
+    def train(s):
+        model = s.replicate(Large())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for step in range(4):
+            optimizer.zero_grad(set_to_none)
+            for _ in range(1 + step % 2):
+                s.mean(lambda rank, step=step: model(rows_of(rank, step), skip=rank == step)).backward()
+            optimizer.step()
+        return model
+
+    assert_same_as_one_process(train, {}, nproc=nproc)
 
 
 @both_transports

@@ -22,7 +22,7 @@ class Mixture:
 
 
 class Buckets(ABC):
-    """Flat memory for some parameters' dense gradients. After a reduction each ``p.grad`` is a view of it."""
+    """Flat memory for some parameters' dense gradients. After a reduction ``p.grad`` may be a view of it."""
 
     sent = 0
     """How many buckets this rank has sent ahead, during backward."""
@@ -40,10 +40,18 @@ class Buckets(ABC):
 
     @abstractmethod
     def reduce(self, mixture: Mixture, stale: int) -> None:
-        """Leave the reduced gradients in ``views``. A set bit in ``stale`` voids what was sent ahead."""
+        """Make the reduced gradients ready to deliver. A set bit in ``stale`` voids what was sent ahead."""
 
     @abstractmethod
     def _make_view(self, index: int) -> Tensor: ...
+
+    def deliver(self, index: int, param: Tensor) -> None:
+        """Give a parameter its reduced gradient."""
+        param.grad = self.views[index]
+
+    def delivered(self) -> set[int]:
+        """The ids of the gradients that reductions have left."""
+        return set(map(id, self.views.values()))
 
     def stale(self, share: float, expected_total: float) -> int:
         """A bit for each bucket that was sent ahead with something other than this rank's final gradients."""

@@ -41,3 +41,10 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def alone_in_its_memory(tensor: torch.Tensor) -> bool:
+    """Autograd may hand out views of one buffer as the gradients of several parameters."""
+    users = getattr(torch._C, "_storage_Use_Count", None)
+    # One is the tensor, and one the Python object that stands for its storage.
+    return users is not None and users(tensor.untyped_storage()._cdata) == 2

@@ -80,7 +80,7 @@ class Reducer:
 
     def set_by_hand(self, params: Iterable[Tensor]) -> list[Tensor]:
         """The parameters whose dense gradient is not one that a reduction left."""
-        ours = set(map(id, self._buckets.views.values())) if self._buckets else set()
+        ours = self._buckets.delivered() if self._buckets else set()
         return [p for p in params if p.grad is not None and not p.grad.is_sparse and id(p.grad) not in ours]
 
     def backward_ending(self) -> None:
@@ -170,9 +170,9 @@ class Reducer:
             )
         buckets = self._buckets_for(states)
         buckets.reduce(tally.mixture, tally.stale)
-        for index, view in buckets.views.items():
+        for index in buckets.views:
             if states[index] == DENSE and (param := roster.refs[index]()) is not None:
-                param.grad = view
+                buckets.deliver(index, param)
         if SPARSE in states:
             for name, ref, state in zip(roster.names, roster.refs, states, strict=True):
                 if state == SPARSE and (param := ref()) is not None:

@@ -1,12 +1,17 @@
-"""Gradients that live in shared memory, where each rank sums a slice and writes it to all."""
+"""Gradients that live in shared memory, where each rank sums a slice and writes it to all.
+
+No other rank reads a rank's own slice, so a large gradient that lies within it stays where autograd put it.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from instep.ddp import internals
 from instep.ddp.buckets import Buckets, Mixture, Reaction
 from instep.ddp.layout import BucketPlan, plan_buckets
 from instep.ddp.roster import Roster
@@ -17,7 +22,7 @@ from instep.dist.transport import Transport
 
 _CHUNK_BYTES = 256 << 10
 """Small enough to stay in a core's cache between the sum and the copies."""
-_MOVE_EARLY_BYTES = 64 << 10
+_LARGE_BYTES = 64 << 10
 
 
 def shared_buckets(transport: Transport, roster: Roster, members: Sequence[int]) -> "SharedBuckets | None":
@@ -42,32 +47,78 @@ class SharedBuckets(Buckets):
         self._segment = segment
         self._starts: dict[int, int] = {}
         self._chunks: list[Sequence[Tensor]] = []
+        self._own: dict[int, list[Sequence[Tensor]]] = {}
+        """The chunks of each large gradient within this rank's slice. The rest of the slice is in ``_chunks``."""
+        self._in_place: set[int] = set()
+        self._left_in_place = WeakIdKeyDictionary()
         for plan, start in placed:
-            width = plan.dtype.itemsize
-            self._starts.update(
-                zip(plan.members, (start + offset * width for offset in plan.offsets), strict=True)
-            )
-            lines = plan.length * width // 64
-            low, high = (
-                lines * index // transport.size * 64 for index in (transport.index, transport.index + 1)
-            )
-            for at in range(low, high, _CHUNK_BYTES):
-                count = min(_CHUNK_BYTES, high - at) // width
-                self._chunks.append(
-                    [segment.tensor(i, start + at, count, plan.dtype) for i in range(transport.size)]
-                )
+            self._place(plan, start, roster)
         super().__init__(roster, self._starts)
-        self._large = {index for index, view in self.views.items() if view.nbytes >= _MOVE_EARLY_BYTES}
+        large = {index for index, view in self.views.items() if view.nbytes >= _LARGE_BYTES}
+        self._moved_early = large - self._own.keys()
 
     def reaction(self, share: float | None, expected_total: float) -> Reaction | None:
-        return self._move_in if self._large else None
+        return self._move_in if self._moved_early else None
 
     def reduce(self, mixture: Mixture, stale: int) -> None:
-        self._gather(self.views)
+        kept = self._gradients_to_keep()
+        self._in_place = set(kept)
+        self._gather([index for index in self.views if index not in kept] if kept else self.views)
         self._transport.barrier("gradient all_reduce")
-        self._sum_own_slice(mixture)
+        _sum(self._chunks, mixture)
+        for index, chunks in self._own.items():
+            _sum(self._with_own(chunks, kept[index]) if index in kept else chunks, mixture)
         # No rank may go on to change its gradients while another still reads them.
         self._transport.barrier("gradient all_reduce")
+
+    def deliver(self, index: int, param: Tensor) -> None:
+        if index in self._in_place:
+            self._left_in_place[param.grad] = None
+        else:
+            param.grad = self.views[index]
+
+    def delivered(self) -> set[int]:
+        return super().delivered() | set(map(id, self._left_in_place))
+
+    def _place(self, plan: BucketPlan, start: int, roster: Roster) -> None:
+        width, me = plan.dtype.itemsize, self._transport.index
+        lines = plan.length * width // 64
+        low, high = (start + lines * index // self._transport.size * 64 for index in (me, me + 1))
+        for index, offset in zip(plan.members, plan.offsets, strict=True):
+            self._starts[index] = at = start + offset * width
+            nbytes = math.prod(roster.forms[index].shape) * width
+            if nbytes >= _LARGE_BYTES and low <= at <= high - nbytes:
+                self._chunks += self._cut(low, at, plan.dtype)
+                self._own[index] = self._cut(at, at + nbytes, plan.dtype)
+                self._segment.release(me, at, nbytes)
+                low = at + nbytes
+        self._chunks += self._cut(low, high, plan.dtype)
+
+    def _cut(self, low: int, high: int, dtype: torch.dtype) -> list[Sequence[Tensor]]:
+        """Chunks, each with a tensor for every rank."""
+        ranks = range(self._transport.size)
+        counts = (
+            (at, min(_CHUNK_BYTES, high - at) // dtype.itemsize) for at in range(low, high, _CHUNK_BYTES)
+        )
+        return [[self._segment.tensor(rank, at, count, dtype) for rank in ranks] for at, count in counts]
+
+    def _gradients_to_keep(self) -> dict[int, Tensor]:
+        """Those of this rank's slice that can be overwritten where they are, with no effect on another tensor."""
+        kept: dict[int, tuple[int, Tensor]] = {}
+        for index in self._own:
+            view, gradient = self.views[index], self.roster.gradient(index)
+            if (
+                gradient is not None
+                and _can_stand_for(gradient, view)
+                and view.data_ptr() == self._addresses[index]
+            ):
+                kept[id(gradient)] = index, gradient
+        return dict(kept.values())
+
+    def _with_own(self, chunks: Sequence[Sequence[Tensor]], gradient: Tensor) -> Iterable[Sequence[Tensor]]:
+        me = self._transport.index
+        runs = gradient.as_strided((gradient.numel(),), (1,)).split(_CHUNK_BYTES // gradient.itemsize)
+        return ((*chunk[:me], run, *chunk[me + 1 :]) for chunk, run in zip(chunks, runs, strict=True))
 
     def _make_view(self, index: int) -> Tensor:
         form = self.forms[index]
@@ -78,7 +129,7 @@ class SharedBuckets(Buckets):
 
     def _move_in(self, index: int, param: Tensor) -> None:
         """Copy a large gradient while it is in the cache, and free it for the next layer's."""
-        if index in self._large:
+        if index in self._moved_early:
             view, gradient = self.views[index], param.grad
             if gradient is view or gradient is None or gradient.requires_grad or gradient.is_sparse:
                 return
@@ -88,16 +139,28 @@ class SharedBuckets(Buckets):
                 (publish if torch.get_num_threads() == 1 else Tensor.copy_)(view, gradient)
                 param.grad = view
 
-    def _sum_own_slice(self, mixture: Mixture) -> None:
-        first_share = mixture.shares[0]
-        ratios = [share / first_share for share in mixture.shares[1:]]
-        factor = first_share / mixture.total
-        for first, *others in self._chunks:
-            total = first if first.itemsize > 2 else first.to(working_dtype(first.dtype))
-            for other, ratio in zip(others, ratios, strict=True):
-                total.add_(other, alpha=ratio)
-            total.mul_(factor)
-            if total is not first:
-                first.copy_(total)
-            for other in others:
-                publish(other, first)
+
+def _can_stand_for(gradient: Tensor, view: Tensor) -> bool:
+    if gradient is view or type(gradient) is not Tensor or gradient.layout is not torch.strided:
+        return False
+    plain = gradient.is_cpu and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
+    same_form = gradient.dtype is view.dtype and (gradient.shape, gradient.stride()) == (
+        view.shape,
+        view.stride(),
+    )
+    return plain and same_form and not gradient.is_inference() and internals.alone_in_its_memory(gradient)
+
+
+def _sum(chunks: Iterable[Sequence[Tensor]], mixture: Mixture) -> None:
+    first_share = mixture.shares[0]
+    ratios = [share / first_share for share in mixture.shares[1:]]
+    factor = first_share / mixture.total
+    for first, *others in chunks:
+        total = first if first.itemsize > 2 else first.to(working_dtype(first.dtype))
+        for other, ratio in zip(others, ratios, strict=True):
+            total.add_(other, alpha=ratio)
+        total.mul_(factor)
+        if total is not first:
+            first.copy_(total)
+        for other in others:
+            publish(other, first)

@@ -51,6 +51,14 @@ class Segment:
         # The kernel drops a record lock when its process ends, and forked children don't inherit it.
         fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
 
+    def release(self, index: int, offset: int, nbytes: int) -> None:
+        """Give back the pages of a part that is seldom used. They return, zeroed, when it is."""
+        start = self.start_of(index) + offset
+        first, last = -(-start // mmap.PAGESIZE), (start + nbytes) // mmap.PAGESIZE
+        if first < last:
+            with contextlib.suppress(OSError):
+                self.memory.madvise(mmap.MADV_REMOVE, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
+
     def leave(self, index: int) -> None:
         fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, index)
 
