@@ -45,6 +45,12 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def alone_in_its_memory(tensor: torch.Tensor) -> bool:
     """Autograd may hand out views of one buffer as the gradients of several parameters."""
-    users = getattr(torch._C, "_storage_Use_Count", None)
-    # One is the tensor, and one the Python object that stands for its storage.
-    return users is not None and users(tensor.untyped_storage()._cdata) == 2
+    return _ALONE is not None and _users(tensor) == _ALONE
+
+
+def _users(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()  # held in a name, since some versions count it only while it is
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+_ALONE = _users(torch.empty(1, device="cpu")) if hasattr(torch._C, "_storage_Use_Count") else None
