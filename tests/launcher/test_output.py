@@ -173,3 +173,21 @@ def test_nested_bars_stay_one_live_line_with_a_rare_snapshot():
     assert (cutter.tick(0).live, cutter.tick(1).snapshot) == (b"inner 999", b"")
     assert cutter.tick(PROGRESS_EVERY_S).snapshot == b"inner 999\n"
     assert cutter.feed(b"\router 100%\nnext\n") == b"outer 100%\nnext\n"
+
+
+def test_a_nodes_report_never_replaces_one_that_the_coordinator_writes_meanwhile(tmp_path, monkeypatch):
+    coordinator, node = (runs.RunFolder("run", str(tmp_path)) for _ in range(2))
+    node.write_report({"by": "node"}, replace=False)
+    assert "node" in (tmp_path / "report.json").read_text()
+    (tmp_path / "report.json").unlink()
+    dumps = runs.json.dumps
+
+    def overtaken(report, **options):
+        if report == {"by": "node"}:
+            coordinator.write_report({"by": "coordinator"})
+        return dumps(report, **options)
+
+    monkeypatch.setattr(runs.json, "dumps", overtaken)
+    node.write_report({"by": "node"}, replace=False)
+    assert "coordinator" in (tmp_path / "report.json").read_text()
+    assert not list(tmp_path.glob(".report*"))

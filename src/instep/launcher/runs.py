@@ -64,12 +64,13 @@ class RunFolder:
         """Returns what went wrong, if anything. Nodes that share the coordinator's folder don't `replace`."""
         if self.path is None:
             return "no folder can be written here, so there are no logs and no report.json. Set --log-dir."
-        if not replace and (self.path / REPORT).exists():
-            return None
         draft = self.path / f".{REPORT}.{os.urandom(4).hex()}"
         try:
             draft.write_text(json.dumps(report, indent=2) + "\n")
-            draft.replace(self.path / REPORT)
+            if replace:
+                draft.replace(self.path / REPORT)
+            else:
+                _move_unless_taken(draft, self.path / REPORT)
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -81,6 +82,16 @@ class RunFolder:
             prune(self.path.parent, keep=self.path)
         if self._lock is not None:
             os.close(self._lock)
+
+
+def _move_unless_taken(draft: Path, target: Path) -> None:
+    """A link fails if the name is taken, whereas looking first would leave a moment in which to overwrite."""
+    try:
+        os.link(draft, target)
+    except OSError:
+        if not target.exists():  # the file system has no hard links
+            draft.replace(target)
+    draft.unlink(missing_ok=True)
 
 
 def _make_chosen(log_dir: str) -> Path:
