@@ -18,7 +18,7 @@ class Piece:
 
 
 def cut_evenly(sizes: Mapping[int, int], loads: Sequence[int]) -> list[Piece]:
-    """Lay the parameters end to end and cut the row in equal runs, with one cut fewer than there are ranks.
+    """Lay the parameters end to end and cut the row in equal runs, which splits fewer than there are ranks.
 
     What doesn't divide goes to the ranks that have least so far.
     """

@@ -100,6 +100,8 @@ class ShardedOptimizer(optim.Optimizer):
         with self._lent():
             stepping = bytes(param.grad is not None for param in self._params)
             self._compare_ranks(stepping)
+            for piece, part, param in self._cut_parts():
+                part.grad = None if param.grad is None else run_of(laid_out_like(param, param.grad), piece)
             self._inner.step()
         self._link.spread([[self._part(p) for p in pieces if stepping[p.param]] for pieces in self._pieces])
         return loss
@@ -220,14 +222,13 @@ class ShardedOptimizer(optim.Optimizer):
 
     @contextlib.contextmanager
     def _lent(self) -> Iterator[None]:
-        """Hand today's options, state, weights and gradients to the inner optimizer, which knows only parts."""
+        """Hand today's options, state and weights to the inner optimizer, which knows only parts."""
         self._check_params()
         _copy_options(self, self._inner)
         self._inner.state = self.state
         try:
             for piece, part, param in self._cut_parts():
                 part.data = run_of(param, piece)
-                part.grad = None if param.grad is None else run_of(laid_out_like(param, param.grad), piece)
                 if param in self.state:
                     self.state[part] = self.state.pop(param)
             yield
@@ -251,9 +252,8 @@ class ShardedOptimizer(optim.Optimizer):
         ]
 
     def _check_params(self) -> None:
-        if [id(param) for group in self.param_groups for param in group["params"]] != list(
-            map(id, self._params)
-        ):
+        listed = [id(param) for group in self.param_groups for param in group["params"]]
+        if listed != list(map(id, self._params)):
             raise InstepError(
                 "The parameters in a sharded optimizer's groups have changed. Add parameters with "
                 "add_param_group, and freeze one with requires_grad_(False) instead of removing it."
@@ -269,7 +269,6 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_options(source: optim.Optimizer, target: optim.Optimizer) -> None:
-    for given, taken in zip(
-        source.param_groups, target.param_groups, strict=False
-    ):  # adding one may have failed
+    # The numbers of groups differ if adding one has failed, and that error is the one to show.
+    for given, taken in zip(source.param_groups, target.param_groups, strict=False):
         taken.update(_options_of(given))

@@ -77,12 +77,7 @@ def _no_answer(plan: Plan, answer: Answer) -> Finding:
         fix = "Put the environment at the same path on every host, or name the hosts' one with --python."
         return Finding("fault", "paths", f"{python} can't be run", fix)
     if answer.status is None:
-        return Finding(
-            "fault",
-            way,
-            "no answer in time",
-            "Raise --timeout, or look at whether the host is up and responsive.",
-        )
+        return Finding("fault", way, "no answer in time", "Check that the host is up, or raise --timeout.")
     return Finding("fault", way, said, f"Make `{python} -m instep --version` work there.")
 
 
