@@ -2,6 +2,9 @@
 
 Each rank has two slots, and rounds use them in turn. A round writes a slot, meets, and reads. A slot is
 written again two rounds on, and so after a meeting to which every reader came when it had finished with it.
+
+Two ranks trade their slots after each use, so that each writes where it has just read. Reading moves a cache line
+to the reader, and between cores that share no cache, writing to a line that the other holds is five times slower.
 """
 
 import itertools
@@ -21,6 +24,8 @@ from instep.dist.shm.segment import Segment, share
 CHUNK_BYTES = 512 * 1024
 _SPLIT_FROM_BYTES = 64 * 1024
 """From this size, three or more ranks each reduce a part, at the price of a second meeting."""
+_TURNS = range(4)
+"""The low bit of a turn picks one of a region's two slots. The high bit says whether a pair has traded."""
 _PLAIN_SUM = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64}
 _LENGTH = struct.Struct("<q")
 _HEAD_BYTES = meeting.MEETING_BYTES + 2 * SIGNATURE_BYTES
@@ -31,7 +36,7 @@ class _Plan(NamedTuple):
 
     operand: str
     signature: bytes
-    slots: tuple[list[Tensor], list[Tensor]] | None
+    slots: list[list[Tensor]] | None
     """By turn and rank, in the tensor's shape. None if it takes several rounds."""
     is_pair_sum: bool
 
@@ -57,10 +62,12 @@ class ShmTransport(Transport):
         self._plans: dict[tuple[torch.Size, torch.dtype, str], _Plan] = {}
         self._views: dict[tuple[torch.dtype, int, int], list[Tensor]] = {}
         regions = [segment.start_of(index) for index in range(self.size)]
-        self._data_at = [[start + _HEAD_BYTES + turn * CHUNK_BYTES for start in regions] for turn in (0, 1)]
+        self._data_at = [
+            [regions[region] + offset for region, offset in self._places(turn)] for turn in _TURNS
+        ]
         self._signatures = [
             [slice(start + at, start + at + SIGNATURE_BYTES) for start in regions]
-            for at in (meeting.MEETING_BYTES, meeting.MEETING_BYTES + SIGNATURE_BYTES)
+            for at in (meeting.MEETING_BYTES + turn % 2 * SIGNATURE_BYTES for turn in _TURNS)
         ]
 
     def barrier(self, what: str = "barrier") -> None:
@@ -79,7 +86,7 @@ class ShmTransport(Transport):
             self._end()
             layout.unpack_into(data, flat)
         else:
-            self._turn = turn = self._turn ^ 1
+            turn = self._next_turn()
             parts = slots[turn]
             layout.publish(parts[self.index], data)
             self._agree(mine, turn)
@@ -180,8 +187,13 @@ class ShmTransport(Transport):
                 chunk.copy_(slots[0])
 
     def _next_turn(self) -> int:
-        self._turn ^= 1
-        return self._turn
+        self._turn = turn = (self._turn + 1) & 3
+        return turn
+
+    def _places(self, turn: int) -> list[tuple[int, int]]:
+        """By rank, the region and the offset of its slot."""
+        traded = self.size == 2 and turn >= 2
+        return [(index ^ traded, _HEAD_BYTES + turn % 2 * CHUNK_BYTES) for index in range(self.size)]
 
     def _agree(self, mine: bytes, turn: int) -> None:
         memory, places = self._memory, self._signatures[turn]
@@ -196,8 +208,7 @@ class ShmTransport(Transport):
     def _slots(self, dtype: torch.dtype, count: int, turn: int) -> list[Tensor]:
         key = dtype, count, turn
         if key not in self._views:
-            offset = _HEAD_BYTES + turn * CHUNK_BYTES
-            views = [self._segment.tensor(index, offset, count, dtype) for index in range(self.size)]
+            views = [self._segment.tensor(*place, count, dtype) for place in self._places(turn)]
             _remember(self._views, key, views)
         return self._views[key]
 
@@ -206,10 +217,7 @@ class ShmTransport(Transport):
         slots = None
         if tensor.nbytes <= (CHUNK_BYTES if self.size == 2 else _SPLIT_FROM_BYTES):
             with torch.inference_mode(False):
-                first, second = (
-                    [s.view(shape) for s in self._slots(dtype, shape.numel(), t)] for t in (0, 1)
-                )
-            slots = first, second
+                slots = [[s.view(shape) for s in self._slots(dtype, shape.numel(), t)] for t in _TURNS]
         operand = f"{layout.describe(tensor)}, {op}"
         # Adding two numbers gives the same bits in either order.
         is_pair_sum = self.size == 2 and op == "sum" and dtype in _PLAIN_SUM
