@@ -3,6 +3,7 @@
 No other rank reads a rank's own slice, so a large gradient that lies within it stays where autograd put it.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from instep.dist.reductions import working_dtype
 from instep.dist.shm.segment import Segment, share
 from instep.dist.transport import Transport
 
-_CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES = 512 << 10
 """Small enough to stay in a core's cache between the sum and the copies."""
 _LARGE_BYTES = 64 << 10
 
@@ -158,9 +159,18 @@ def _sum(chunks: Iterable[Sequence[Tensor]], mixture: Mixture) -> None:
     for first, *others in chunks:
         total = first if first.itemsize > 2 else first.to(working_dtype(first.dtype))
         for other, ratio in zip(others, ratios, strict=True):
-            total.add_(other, alpha=ratio)
-        total.mul_(factor)
+            if ratio == 1:
+                total.add_(other)
+            else:
+                total.add_(other, alpha=ratio)
+        total.mul_(_scalar(factor, total.dtype))
         if total is not first:
             first.copy_(total)
         for other in others:
             publish(other, first)
+
+
+@functools.lru_cache(maxsize=8)
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """Torch would wrap and cast a plain number for each chunk, which takes as long as multiplying by it."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
