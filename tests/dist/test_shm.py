@@ -3,6 +3,7 @@ import os
 import resource
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -80,6 +81,27 @@ def test_hosts_that_share_a_kernel_use_gloo_between_them_and_memory_within(clust
     ]
     outputs = [process.communicate(timeout=120) for process in ranks]
     assert [process.returncode for process in ranks] == [0, 0, 0], outputs
+
+
+def check_late_reader():
+    rank, transport = instep.rank(), shared_transport("test")
+    meet = transport._meet
+    for late in (0, 1):
+
+        def meet_and_dawdle(owner, late=late):
+            meet(owner)
+            time.sleep(0.005 * (rank == late))
+
+        transport._meet = meet_and_dawdle
+        for number, count in enumerate([10] * 5 + [300_000] * 4):
+            mine = torch.arange(count) + 10 * number + rank
+            assert torch.equal(instep.all_reduce(mine.clone(), "min"), mine - rank)
+            assert torch.equal(instep.all_reduce(mine.clone()), 2 * (mine - rank) + 1)
+            assert torch.equal(instep.all_gather(mine)[1 - rank], mine + 1 - 2 * rank)
+
+
+def test_a_rank_that_runs_ahead_never_overwrites_what_its_peer_still_reads():
+    run_ranks(2, check_late_reader)
 
 
 def test_an_interrupted_rank_fails_the_others_and_refuses_more():
