@@ -115,6 +115,13 @@ def test_a_job_that_fails_says_why():
         failing.read()
 
 
+def test_a_backend_that_cannot_run_fails_the_sweep():
+    line = "bench sweep --cpu -n 2 --quick --json --models small --batch-sizes 2 --backends nccl,shm"
+    done = subprocess.run([INSTEP, *line.split()], capture_output=True, text=True)
+    assert done.returncode == 1 and "--backends nccl can't run" in done.stderr
+    assert "shm" in [f["facts"]["backend"] for f in json.loads(done.stdout)["suites"]["sweep"]["figures"]]
+
+
 def test_a_failed_suite_spares_the_others(monkeypatch, capsys):
     def findings(name, setup):
         yield f"{name} began"

@@ -7,6 +7,7 @@ from instep.bench.figures import Figure, quickest, series
 from instep.bench.suites import Findings
 from instep.bench.suites.steps import STOCK
 from instep.codec import Json
+from instep.errors import InstepError
 
 
 def run(setup: jobs.Setup) -> Findings:
@@ -18,8 +19,11 @@ def run(setup: jobs.Setup) -> Findings:
         for figure in figures(result):
             seen.add(figure.facts["backend"])
             yield figure
-    for backend in set(setup.backends) - seen:
-        yield f"{backend} was not measured: shm needs CPU ranks that share a host, and nccl a GPU for each rank."
+    if missing := sorted(set(setup.backends) - seen):
+        raise InstepError(
+            f"--backends {','.join(missing)} can't run on these ranks: shm needs CPU ranks that share a host, "
+            "and nccl a GPU for each rank."
+        )
 
 
 def figures(result: Json) -> Iterator[Figure]:
