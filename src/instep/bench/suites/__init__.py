@@ -21,12 +21,12 @@ class Suite:
 
 SUITES = {
     "start": Suite("time to the first step, and idle memory, against torchrun", 80),
-    "allreduce": Suite("all-reduce against torch.distributed and Open MPI", 30, travels=True),
-    "steps": Suite("training steps against stock DDP, ZeRO and no communication", 90, travels=True),
+    "allreduce": Suite("all-reduce against torch.distributed and Open MPI", 50, travels=True),
+    "steps": Suite("training steps against stock DDP, ZeRO and no communication", 220, travels=True),
     "overhead": Suite("the cost of being watched, and of should_stop", 50),
     "recovery": Suite("restarts, and throughput among crashes, against torchrun", 90),
     "nodes": Suite("one coordinator with many simulated nodes", 15),
-    "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 70),
+    "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 100),
     "sweep": Suite("backend x ranks x batch size: items a second and scaling", 20, travels=True),
 }
 

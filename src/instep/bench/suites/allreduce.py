@@ -16,7 +16,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 def run(setup: jobs.Setup) -> Findings:
     sizes = setup.pick((KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB), (KIB, MIB, 16 * MIB))
-    pace = {"kind": "all_reduce", "seconds": setup.pick(1.2, 0), "rounds": setup.pick(5, 2)}
+    pace = {"kind": "all_reduce", "seconds": setup.pick(3, 0), "rounds": setup.pick(5, 2)}
     tasks = [pace | {"size": size, "peer": "torch"} for size in sizes]
     for result in jobs.measure(setup.place(), tasks, cpu=setup.cpu):
         yield figure(result)

@@ -24,7 +24,7 @@ def _steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
 
 def _parameters(setup: jobs.Setup) -> Findings:
     counts = (500, 5000)
-    tasks = [_steps(f"crumbs:{count}", ["instep", LIMIT, *STOCK], setup.pick(3, 0), 3) for count in counts]
+    tasks = [_steps(f"crumbs:{count}", ["instep", LIMIT, *STOCK], setup.pick(8, 0), 3) for count in counts]
     for count, result in zip(counts, jobs.measure(jobs.local("instep", 2), tasks), strict=True):
         times = result["times"]
         added = {way: [a - b for a, b in zip(times[way], times[LIMIT], strict=True)] for way in times}
@@ -44,7 +44,8 @@ def _layers(setup: jobs.Setup) -> Findings:
             continue
         steps, memory = [], []
         for way in ("instep", "tuned DDP"):
-            [result] = jobs.measure(jobs.local("instep", 2), [_steps(f"wide:{layers}", [way], 0, 3)])
+            task = _steps(f"wide:{layers}", [way], setup.pick(5, 0), 3)
+            [result] = jobs.measure(jobs.local("instep", 2), [task])
             steps.append(series(way, result["times"][way], 1e3 / layers))
             memory.append(series(way, [result["memory"]], 2**-20 / layers / 2))
         yield Figure(f"wide with {layers} layers: step, for each layer", "ms", steps[0], steps[1])

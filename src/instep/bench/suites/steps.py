@@ -12,7 +12,8 @@ STOCK = ("DDP", "tuned DDP")
 ZERO = ("ZeRO", "ZeRO with bucket views")
 MODELS = {"small": 2.2, "cnn": 1.0, "wide": 1.25, "transformer": 1.12}
 """With the speed-up over stock DDP that is promised for 2 ranks on one host's CPUs."""
-_SECONDS = {"small": 4, "cnn": 10, "wide": 18, "transformer": 15}
+_SECONDS = {"small": 20, "cnn": 20, "wide": 75, "transformer": 75}
+"""Enough for some 40 turns each: single steps differ by more than the contenders do."""
 
 
 def run(setup: jobs.Setup) -> Findings:
