@@ -14,7 +14,7 @@ from pathlib import Path
 from matplotlib.figure import Figure as Canvas
 
 from instep.bench import results
-from instep.bench.figures import HEADINGS, Figure, cells
+from instep.bench.figures import HEADINGS, Figure, cells, rows_of
 from instep.codec import decode
 
 BLOCK = re.compile(r"(<!-- figures: ?([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -33,9 +33,10 @@ def row(words):
 
 
 def table(suite):
-    rows = [[cell.replace("MISSED", "**missed**") for cell in cells(figure)] for figure in suite["figures"]]
-    used = [column for column in range(len(HEADINGS)) if any(words[column] for words in rows)]
-    lines = [row(words[column] for column in used) for words in [HEADINGS, ["---"] * len(HEADINGS), *rows]]
+    headings, *rows = rows_of(suite["figures"])
+    lines = [
+        row(words).replace("MISSED", "**missed**") for words in [headings, ["---"] * len(headings), *rows]
+    ]
     notes = [*suite["notes"], *["This suite did not finish."] * bool(suite["error"])]
     return "\n\n".join(["\n".join(lines)] * bool(rows) + notes)
 

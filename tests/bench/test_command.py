@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -115,11 +116,16 @@ def test_a_job_that_fails_says_why():
         failing.read()
 
 
-def test_a_backend_that_cannot_run_fails_the_sweep():
-    line = "bench sweep --cpu -n 2 --quick --json --models small --batch-sizes 2 --backends nccl,shm"
-    done = subprocess.run([INSTEP, *line.split()], capture_output=True, text=True)
-    assert done.returncode == 1 and "--backends nccl can't run" in done.stderr
-    assert "shm" in [f["facts"]["backend"] for f in json.loads(done.stdout)["suites"]["sweep"]["figures"]]
+def test_a_sweep_with_no_usable_backend_fails_before_it_measures():
+    def no_room_to_share():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    line = "bench sweep --cpu -n 2 --quick --json --models small --backends nccl,shm"
+    done = subprocess.run(
+        [INSTEP, *line.split()], capture_output=True, text=True, preexec_fn=no_room_to_share
+    )
+    assert done.returncode == 1 and "nccl was not" in done.stderr and "shm was not" in done.stderr
+    assert json.loads(done.stdout)["suites"]["sweep"]["figures"] == []
 
 
 def test_a_failed_suite_spares_the_others(monkeypatch, capsys):

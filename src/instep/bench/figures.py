@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -104,3 +104,10 @@ def cells(figure: Figure) -> tuple[str, ...]:
         verdict = "met" if figure.met else "not yet" if figure.is_goal else "MISSED"
         target = f"{'goal ' * figure.is_goal}{bound}{'x' if is_ratio else ' ' + figure.unit}: {verdict}"
     return figure.name, amount(figure.ours), peer, ", ".join(filter(None, (result, figure.remark))), target
+
+
+def rows_of(figures: Iterable[Figure]) -> list[list[str]]:
+    """The headings and a row for each figure, without the columns that none of them fills."""
+    rows = list(map(cells, figures))
+    used = [column for column in range(len(HEADINGS)) if any(row[column] for row in rows)]
+    return [[row[column] for column in used] for row in [HEADINGS, *rows]]

@@ -104,26 +104,29 @@ def watched(model: str, driver: int, windows: int, seconds: float) -> Json:
 def sweep(model: str, batch_sizes: list[int], backends: list[str], seconds: float, rounds: int) -> Json:
     """The first 1, 2, 4, ... ranks train while the rest wait, so that all sizes of job can take turns."""
     work, world, on_gpu = workload(model), instep.world_size(), instep.device().type == "cuda"
-    nodes = instep.all_gather_object(instep.node_rank())
     usable = ("nccl", "gloo") if "nccl" in dist.get_backend() else ("gloo",) if on_gpu else ("shm", "gloo")
     trainers = {"1//instep": Trainer(work, "no communication") if instep.is_main() else None}
     for size in sorted({world} | {1 << power for power in range(1, world.bit_length())}):
         for backend in (name for name in usable if name in (backends or usable)):
-            if backend == "shm" and len(set(nodes[:size])) > 1:
-                continue
             group = dist.new_group(list(range(size)), backend="nccl" if backend == "nccl" else "gloo")
             with mock.patch.dict(os.environ, INSTEP_SHM="0" if backend == "gloo" else "1"):
+                shared = instep.rank() < size and shared_transport("bench", group).in_shared_memory
+                if backend == "shm" and not instep.broadcast_object(shared):
+                    continue
                 for way in ("instep", "DDP", "tuned DDP"):
                     trainer = Trainer(work, way, group) if instep.rank() < size else None
                     trainers[f"{size}/{backend}/{way}"] = trainer
     times: dict[str, list[float]] = {}
+    missing = [name for name in backends if not any(f"/{name}/" in key for key in trainers)]
+    if missing and missing == backends:
+        return {"times": times, "missing": missing}
     for batch in batch_sizes or sorted({max(1, work.batch_size // 4), work.batch_size, work.batch_size * 4}):
         for trainer in filter(None, trainers.values()):
             trainer.take_batch(batch)
             trainer.step()
         calls = {f"{batch}/{key}": one.step if one else lambda: None for key, one in trainers.items()}
         times |= race(calls, seconds, rounds)
-    return {"times": times}
+    return {"times": times, "missing": missing}
 
 
 _TASKS: dict[str, Callable[..., Json]] = {

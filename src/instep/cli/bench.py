@@ -81,6 +81,8 @@ def command(names: tuple[str, ...], **given: Any) -> int:
     screen = Console(markup=False, highlight=False, quiet=bool(given["as_json"]))
     screen.width = screen.width if screen.is_terminal else 200
     screen.print(f"{results.describe(hardware)}\nMedians ± half the distance between the quartiles.")
+    if setup.quick:
+        screen.print("With --quick there are too few samples to trust.")
     try:
         for name in chosen:
             outcomes[name] = results.Outcome()
@@ -177,11 +179,10 @@ class _Bar(Progress):
 
 def _show(screen: Console, name: str, outcome: results.Outcome) -> None:
     screen.print(f"\n{name}: {SUITES[name].summary}", style="bold")
-    table = Table(*figures.HEADINGS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for figure in outcome.figures:
-        table.add_row(
-            *figures.cells(figure), style="red" if figure.met is False and not figure.is_goal else None
-        )
+    headings, *rows = figures.rows_of(outcome.figures)
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for figure, row in zip(outcome.figures, rows, strict=True):
+        table.add_row(*row, style="red" if figure.met is False and not figure.is_goal else None)
     for part in [table] * bool(outcome.figures) + [*outcome.notes]:
         screen.print(part)
     if outcome.error:

@@ -9,21 +9,19 @@ from instep.bench.suites.steps import STOCK
 from instep.codec import Json
 from instep.errors import InstepError
 
+_NEEDS = {"shm": "CPU ranks that can share memory", "nccl": "a GPU for each rank"}
+
 
 def run(setup: jobs.Setup) -> Findings:
     task: Json = {"kind": "sweep", "batch_sizes": setup.batch_sizes, "backends": setup.backends}
     task |= {"seconds": setup.pick(3, 0), "rounds": setup.pick(5, 2)}
     tasks = [task | {"model": model} for model in setup.models or ("cnn",)]
-    seen = set()
     for result in jobs.measure(setup.place(setup.sweep_nproc), tasks, cpu=setup.cpu):
-        for figure in figures(result):
-            seen.add(figure.facts["backend"])
-            yield figure
-    if missing := sorted(set(setup.backends) - seen):
-        raise InstepError(
-            f"--backends {','.join(missing)} can't run on these ranks: shm needs CPU ranks that share a host, "
-            "and nccl a GPU for each rank."
-        )
+        yield from figures(result)
+    left_out = [f"{backend} was not measured: it needs {_NEEDS[backend]}." for backend in result["missing"]]
+    if not result["times"]:
+        raise InstepError(" ".join([*left_out, "Give --backends another."]))
+    yield from left_out
 
 
 def figures(result: Json) -> Iterator[Figure]:
