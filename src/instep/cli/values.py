@@ -42,7 +42,8 @@ def limit(text: str) -> float | None:
 
 def count(text: str, least: int = 0, most: int = 2**31 - 1) -> int:
     if not re.fullmatch(r"\d{1,10}", text.strip()) or not least <= int(text) <= most:
-        raise ValueError(f"expected a whole number from {least} " + ("up" if most > 2**30 else f"to {most}"))
+        names_most = most <= 2**30 or re.fullmatch(r"\d{10,}", text.strip())
+        raise ValueError(f"expected a whole number from {least} " + (f"to {most}" if names_most else "up"))
     return int(text)
 
 

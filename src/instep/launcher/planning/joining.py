@@ -24,7 +24,7 @@ def by_hand(request: Request, env: Mapping[str, str]) -> Choice:
         if not named and request.node_rank is None:
             raise UsageError(
                 f"--nnodes asks for {_span(least, most)} nodes, but nothing says where they are. "
-                "Give --hosts, or start instep on each with --rdzv-endpoint HOST:PORT, "
+                "Give --hosts, or start `instep run` on each with --rdzv-endpoint HOST:PORT, "
                 "or with --node-rank and --master-addr."
             )
         if not named:
