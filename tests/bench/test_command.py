@@ -42,6 +42,8 @@ def test_from_the_command_to_the_published_page(tmp_path):
         (f["facts"]["batch"], f["facts"]["ranks"], f["facts"]["backend"]) for f in suites["sweep"]["figures"]
     }
     assert swept == {(batch, *job) for batch in (4, 8) for job in ((1, ""), (2, "shm"), (2, "gloo"))}
+    _, shm, gloo, *_ = suites["sweep"]["figures"]
+    assert shm["peer"] == gloo["peer"] and shm["facts"]["shared_memory"] > gloo["facts"]["shared_memory"]
     gathering, spreading, both, _ = (figure["score"] for figure in suites["nodes"]["figures"])
     assert gathering + spreading == pytest.approx(both, rel=1e-3)
 
@@ -126,6 +128,14 @@ def test_a_sweep_with_no_usable_backend_fails_before_it_measures():
     )
     assert done.returncode == 1 and "nccl was not" in done.stderr and "shm was not" in done.stderr
     assert json.loads(done.stdout)["suites"]["sweep"]["figures"] == []
+
+
+def test_a_sweep_says_that_it_left_out_shared_memory(monkeypatch):
+    monkeypatch.setenv("INSTEP_SHM", "0")
+    line = "bench sweep --cpu -n 2 --quick --json --models small --batch-sizes 2"
+    suite = json.loads(run(INSTEP, *line.split()))["suites"]["sweep"]
+    assert [figure["facts"]["backend"] for figure in suite["figures"]] == ["", "gloo"]
+    assert "shm was not measured" in suite["notes"][0]
 
 
 def test_a_failed_suite_spares_the_others(monkeypatch, capsys):

@@ -66,8 +66,8 @@ def test_efficiency_is_against_one_rank_times_the_ranks():
     times = {
         "8/1//instep": [0.1],
         "8/4/shm/instep": [0.125],
-        "8/4/shm/DDP": [0.2],
-        "8/4/shm/tuned DDP": [0.4],
+        "8/4/gloo/DDP": [0.2],
+        "8/4/gloo/tuned DDP": [0.4],
     }
     alone, four = sweep.figures({"model": "cnn", "times": times, "place": PLACE})
     assert (alone.ours.median, four.ours.median, four.peer.median) == (80, 256, 160)

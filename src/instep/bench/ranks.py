@@ -18,6 +18,7 @@ import instep
 from instep.bench import usage
 from instep.bench.jobs import MARK
 from instep.bench.race import Call, race
+from instep.bench.suites.sweep import CARRIERS
 from instep.bench.trainers import Trainer, workload
 from instep.codec import Json
 from instep.ddp import allocator
@@ -105,20 +106,23 @@ def sweep(model: str, batch_sizes: list[int], backends: list[str], seconds: floa
     """The first 1, 2, 4, ... ranks train while the rest wait, so that all sizes of job can take turns."""
     work, world, on_gpu = workload(model), instep.world_size(), instep.device().type == "cuda"
     usable = ("nccl", "gloo") if "nccl" in dist.get_backend() else ("gloo",) if on_gpu else ("shm", "gloo")
+    wanted = backends or usable
     trainers = {"1//instep": Trainer(work, "no communication") if instep.is_main() else None}
     for size in sorted({world} | {1 << power for power in range(1, world.bit_length())}):
-        for backend in (name for name in usable if name in (backends or usable)):
-            group = dist.new_group(list(range(size)), backend="nccl" if backend == "nccl" else "gloo")
-            with mock.patch.dict(os.environ, INSTEP_SHM="0" if backend == "gloo" else "1"):
-                shared = instep.rank() < size and shared_transport("bench", group).in_shared_memory
+        inside = instep.rank() < size
+        for backend in (name for name in usable if name in wanted):
+            carrier = CARRIERS[backend]
+            group = dist.new_group(list(range(size)), backend=carrier)
+            with mock.patch.dict(os.environ, {"INSTEP_SHM": "0"} if backend == "gloo" else {}):
+                shared = inside and shared_transport("bench", group).in_shared_memory
                 if backend == "shm" and not instep.broadcast_object(shared):
                     continue
-                for way in ("instep", "DDP", "tuned DDP"):
-                    trainer = Trainer(work, way, group) if instep.rank() < size else None
-                    trainers[f"{size}/{backend}/{way}"] = trainer
+                for name, way in ((backend, "instep"), (carrier, "DDP"), (carrier, "tuned DDP")):
+                    if (key := f"{size}/{name}/{way}") not in trainers:
+                        trainers[key] = Trainer(work, way, group) if inside else None
     times: dict[str, list[float]] = {}
-    missing = [name for name in backends if not any(f"/{name}/" in key for key in trainers)]
-    if missing and missing == backends:
+    missing = [name for name in wanted if not any(key.endswith(f"/{name}/instep") for key in trainers)]
+    if len(missing) == len(wanted):
         return {"times": times, "missing": missing}
     for batch in batch_sizes or sorted({max(1, work.batch_size // 4), work.batch_size, work.batch_size * 4}):
         for trainer in filter(None, trainers.values()):

@@ -9,7 +9,9 @@ from instep.bench.suites.steps import STOCK
 from instep.codec import Json
 from instep.errors import InstepError
 
-_NEEDS = {"shm": "CPU ranks that can share memory", "nccl": "a GPU for each rank"}
+CARRIERS = {"shm": "gloo", "gloo": "gloo", "nccl": "nccl"}
+"""For each of the sweep's backends, the one of torch.distributed that stock DDP is measured on."""
+_NEEDS = {"shm": "CPU ranks that can share memory, and no INSTEP_SHM=0", "nccl": "a GPU for each rank"}
 
 
 def run(setup: jobs.Setup) -> Findings:
@@ -33,11 +35,12 @@ def figures(result: Json) -> Iterator[Figure]:
         alone = series("", [int(batch) / seconds for seconds in times[f"{batch}/1//instep"]])
         efficiency = ours.median / (int(ranks) * alone.median)
         facts = result["place"] | {"model": model, "batch": int(batch), "ranks": int(ranks)}
-        facts |= {"backend": backend, "efficiency": efficiency}
+        facts |= {"backend": backend, "shared_memory": backend == "shm", "efficiency": efficiency}
         if not backend:
             yield Figure(f"{model}, batch {batch}, 1 rank", "items/s", ours, None, "value", facts=facts)
             continue
-        best = quickest({way: times[f"{batch}/{ranks}/{backend}/{way}"] for way in STOCK}, STOCK).label
-        stock = series(best, [items / seconds for seconds in times[f"{batch}/{ranks}/{backend}/{best}"]])
+        peers = {way: times[f"{batch}/{ranks}/{CARRIERS[backend]}/{way}"] for way in STOCK}
+        best = quickest(peers, STOCK).label
+        stock = series(best, [items / seconds for seconds in peers[best]])
         name = f"{model}, batch {batch}, {ranks} ranks, {backend}"
         yield Figure(name, "items/s", ours, stock, "ratio", remark=f"{efficiency:.0%} efficient", facts=facts)
