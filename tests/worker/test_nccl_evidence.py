@@ -1,5 +1,6 @@
 """From simulated NCCL recorders to the verdict. `tests/gpu` has the same hangs on a real device."""
 
+import dataclasses
 import random
 import signal
 from unittest import mock
@@ -100,6 +101,16 @@ def test_work_that_is_queued_while_the_job_advances_is_no_wait(kind):
     recorder.call(state="scheduled")
     assert not is_waiting(recorder, 0)
     assert is_waiting(recorder, 1)
+
+
+@pytest.mark.parametrize("state", ["scheduled", "completed"])
+def test_gloos_counters_give_way_to_its_entries_once_they_stand_still(state):
+    [recorder] = job("legacy", size=1)
+    recorder.source = dataclasses.replace(recorder.source, kind="gloo", on_device=False)
+    recorder.call()
+    recorder.call(state=state)
+    recorder.status["0"]["last_completed_collective"] = 1  # as when the first one's thread writes last
+    assert is_waiting(recorder, 5) == (state == "scheduled")
 
 
 def test_a_collective_that_the_device_has_begun_is_a_wait():

@@ -119,15 +119,16 @@ class FlightRecorder:
         behind = {
             s.source for s in statuses if s.enqueued > s.completed and (still_s or not s.source.on_device)
         }
-        if any(s.started > s.completed for s in statuses) or any(one.kind == "gloo" for one in behind):
+        if any(s.started > s.completed for s in statuses):
             return True
         if still_s < _SCAN_EVERY_S:
             # Hooks count the operation that finished last, which need not be the last one called.
-            return any(source.kind == "nccl" or self._has_unfinished([source], True) for source in behind)
-        # NCCL's counters mix the numbers of sends and of collectives, so only its entries are sure.
+            return any(source.kind != "hook" or self._has_unfinished([source], True) for source in behind)
+        # Only entries are sure. NCCL's counters mix the numbers of sends and of collectives, and Gloo's stay
+        # behind for good if its threads note the ends of two collectives in the wrong order.
         now = time.monotonic()
         if not self._scan or self._scan[0] != counters or (self._scan[2] and now > self._scan[1]):
-            inexact = [source for source in self._sources or () if source.kind != "gloo"]
+            inexact = [source for source in self._sources or () if source.kind != "gloo" or source in behind]
             self._scan = counters, now + _SCAN_EVERY_S, self._has_unfinished(inexact, False)
         return self._scan[2]
 
