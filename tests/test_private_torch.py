@@ -46,22 +46,28 @@ def test_the_recorder_shows_a_wait_in_a_public_group_and_in_a_private_one():
         instep.barrier(group=pair)  # opens the channel, which takes a collective of the group
         private = recorded_group("mine", members_of(pair, "test"))
         recorder, seen = FlightRecorder(), []
-        wait_until(lambda: not recorder.is_waiting(recorder.counters(), 0))
+        wait_until(lambda: not recorder.is_waiting(recorder.counters(), 60))
         for group in (pair, private.group):
             if instep.rank() == 2:
                 instep.barrier(group=pair)
             work = group.allreduce([torch.ones(3)])
             if instep.rank() == 0:
-                assert recorder.is_waiting(recorder.counters(), 0)
+                assert all(recorder.is_waiting(recorder.counters(), still_s) for still_s in (0, 60))
                 seen += [(list(c.ranks), c.op, c.operand) for c in recorder.collectives() if c.unfinished]
                 instep.barrier(group=pair)
             work.wait()
-            wait_until(lambda: not recorder.is_waiting(recorder.counters(), 0))
+            wait_until(lambda: not recorder.is_waiting(recorder.counters(), 60))
         private.close()
         return seen
 
     seen, *_ = run_ranks(3, check, env=RECORDING)
     assert seen == [([0, 2], "all_reduce", "Float[3]")] * 2
+
+
+def test_a_running_profiler_shows():
+    with torch.autograd.profiler.profile():
+        assert runtime_internals.is_profiling()
+    assert not runtime_internals.is_profiling()
 
 
 def test_groups_count_their_collectives_without_a_recorder():

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice, repeat
+from itertools import chain, islice, repeat, tee
 from typing import Any
 
 from instep import activity
@@ -13,18 +13,16 @@ from instep.data.attendance import Attendance
 from instep.data.board import Board
 from instep.data.fetching import (
     Fetcher,
-    IndexTask,
     Loaded,
     Receipt,
-    Result,
     SampleTask,
     StreamEnd,
     StreamTask,
-    Task,
 )
 from instep.data.gathering import Trail
+from instep.data.items import ItemReader
 from instep.data.order import Order
-from instep.data.steps import Cut, count_steps
+from instep.data.steps import Cut, Step, count_steps
 from instep.data.workers import Workers
 from instep.errors import InstepError
 from instep.runtime.members import Group, members_of
@@ -62,6 +60,7 @@ class Cursor:
         self._batching = batching
         self._group = group
         self._options = options
+        self._items = ItemReader()
         self._workers = self._new_workers()  # now, so that torch refuses bad options now
         board = Board(order.dataset_length(), group)
         self._agreement, self._attendance = Agreement(board, not order.may_be_local()), Attendance(board)
@@ -114,24 +113,37 @@ class Cursor:
         key: tuple[int, ...] = (self.order.seed, epoch)
         if sharers > 1 and not self.order.is_stream:
             key += (members_of(self._group, "instep.DataLoader").index,)
-        tasks: Iterator[Task]
+        workers_seed = randomness.seeds_for("workers", key, cut.rank)[0]
         if self.order.is_stream:
-            tasks = repeat(StreamTask(key, self._generation, epoch, start, cut))
+            results = self._workers.run(
+                repeat(StreamTask(key, self._generation, epoch, start, cut)), workers_seed
+            )
+            steps = self._streamed_steps(results, epoch, self._checks_data and cut.ranks > 1)
         else:
-            tasks = (IndexTask(key, step) for step in self.order.steps(epoch, start, cut))
-        results = self._workers.run(chain(sample, tasks), randomness.seeds_for("workers", key, cut.rank)[0])
-        steps = self._steps(results, epoch, self._checks_data and cut.ranks > 1)
+            planned, ahead = tee(self.order.steps(epoch, start, cut))
+            tasks = ((key, step.positions, step.items) for step in ahead)
+            steps = self._indexed_steps(self._workers.run(chain(sample, tasks), workers_seed), planned, epoch)
         return Visit(epoch, cut, sharers, self._generation, steps)
 
-    def _steps(self, results: Generator[Result], epoch: int, compares_stream: bool) -> Generator[Loaded]:
+    def _indexed_steps(
+        self, results: Generator[Any], planned: Iterator[Step], epoch: int
+    ) -> Generator[Loaded]:
         with contextlib.closing(results):
             for result in results:
                 if isinstance(result, sampling.Sample):
                     self._has_compared_items = True
                     self._agreement.check_items(epoch, result)
                     continue
+                step, (batch, news) = next(planned), result
+                if news is not None:
+                    self._items.learn(news)
+                yield Loaded(Receipt(step.start, step.end, step.indices()), batch)
+
+    def _streamed_steps(self, results: Generator[Any], epoch: int, compares: bool) -> Generator[Loaded]:
+        with contextlib.closing(results):
+            for result in results:
                 trace = result.trace if isinstance(result, StreamEnd) else result.receipt.trace
-                if trace is not None and compares_stream:
+                if trace is not None and compares:
                     waits, self._has_compared_items = not self._has_compared_items, True
                     self._agreement.check_stream(epoch, trace, waits=waits)
                 if isinstance(result, StreamEnd):
@@ -152,7 +164,9 @@ class Cursor:
     def commit(self, visit: Visit, receipt: Receipt) -> None:
         visit.seen.extend(receipt.indices)
         self.seen = visit.seen
-        self._move(visit.epoch, receipt.end * visit.sharers, tell_samplers=visit.epoch != self.epoch)
+        self.consumed = receipt.end * visit.sharers
+        if visit.epoch != self.epoch:
+            self._move(visit.epoch, self.consumed)
 
     def finish(self, visit: Visit) -> None:
         self.seen = visit.seen
@@ -165,9 +179,9 @@ class Cursor:
             for listener in activity.on_loop:
                 listener(self, epoch)
 
-    def _move(self, epoch: int, consumed: int, tell_samplers: bool = True) -> None:
+    def _move(self, epoch: int, consumed: int) -> None:
         self.epoch, self.consumed = epoch, consumed
-        for sampler in self.order.samplers() if tell_samplers else ():
+        for sampler in self.order.samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
@@ -214,4 +228,5 @@ class Cursor:
 
     def _new_workers(self) -> Workers:
         batching = self._batching
-        return Workers(Fetcher(self.order.dataset, batching.collate, batching.batched), self._options)
+        fetcher = Fetcher(self.order.dataset, batching.collate, batching.batched, self._items)
+        return Workers(fetcher, self._options)

@@ -12,15 +12,14 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, default_convert
 
 from instep.data import randomness, sampling
+from instep.data.items import ItemReader
 from instep.data.steps import Cut, Step, cut_items
 from instep.data.streams import Trace, Tracer
 
-
-@dataclass(frozen=True, slots=True)
-class IndexTask:
-    key: tuple[int, ...]
-    """With an item's position, this seeds the item."""
-    step: Step
+IndexTask = tuple[tuple[int, ...], Sequence[int], Sequence[Any]]
+"""A key, which seeds an item together with its position, then the positions and the indices."""
+Fetched = tuple[Any, frozenset[str] | None]
+"""The answer to that: the batch, and the reader's news. With classes, the two take three times as long to pickle."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +40,7 @@ class SampleTask:
     indices: Sequence[Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Receipt:
     """What a batch stands for. Being no container, it passes through torch's pinning as it is."""
 
@@ -63,12 +62,14 @@ class StreamEnd:
 
 
 Task = IndexTask | StreamTask | SampleTask
-Result = Loaded | sampling.Sample | StreamEnd
+Result = Fetched | Loaded | sampling.Sample | StreamEnd
+_DRAW_NOTHING = frozenset((TensorDataset, torch.Tensor, list, tuple, range))
 
 
 class Fetcher:
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, items: ItemReader) -> None:
         self.dataset = dataset
+        self._items = items
         self._collate = collate
         self._batched = batched
         self._visit = -1
@@ -76,29 +77,26 @@ class Fetcher:
         self._tracer = Tracer()
 
     def __getitem__(self, task: Task) -> Result:
-        if isinstance(task, SampleTask):
-            return sampling.sample(self.dataset, task.indices)
-        if isinstance(task, IndexTask):
-            step = task.step
-            receipt = Receipt(step.start, step.end, step.indices())
-        elif (following := self._next_of_stream(task)) is None:
-            return StreamEnd(self._tracer.trace(is_whole=True))
-        else:
-            step = following
-            receipt = Receipt(step.start, step.end, step.positions, self._tracer.trace_if_due())
-        if not step.items:
-            return Loaded(receipt, None)
         try:
-            items = _read(self.dataset, task) if isinstance(task, IndexTask) else step.items
-            return Loaded(receipt, self._join(items if self._batched else items[0], task, step))
+            if isinstance(task, tuple):
+                key, positions, indices = task
+                batch = self._join(self._read(*task), key, positions) if indices else None
+                return batch, self._items.news()
+            if isinstance(task, SampleTask):
+                return sampling.sample(self.dataset, task.indices)
+            if (step := self._next_of_stream(task)) is None:
+                return StreamEnd(self._tracer.trace(is_whole=True))
+            receipt = Receipt(step.start, step.end, step.positions, self._tracer.trace_if_due())
+            return Loaded(receipt, self._join(step.items, task.key, step.positions) if step.items else None)
         except StopIteration as error:
             raise RuntimeError("The data set or collate_fn raised StopIteration in an epoch.") from error
 
-    def _join(self, items: Any, task: IndexTask | StreamTask, step: Step) -> Any:
+    def _join(self, items: Any, key: tuple[int, ...], positions: Sequence[int]) -> Any:
+        items = items if self._batched else items[0]
         if self._collate in (default_collate, default_convert):  # they draw nothing
             return self._collate(items)
         with randomness.borrowed():
-            randomness.reseed("collate", task.key, step.positions[0])
+            randomness.reseed("collate", key, positions[0])
             return self._collate(items)
 
     def _next_of_stream(self, task: StreamTask) -> Step | None:
@@ -113,20 +111,14 @@ class Fetcher:
         items = self._tracer.follow(self.dataset) if task.cut.ranks > 1 else self.dataset
         yield from cut_items(items, task.start, task.cut)
 
-
-def _read(dataset: Any, task: IndexTask) -> Any:
-    indices = list(task.step.items)
-    while type(dataset) is Subset and all(isinstance(index, int) for index in indices):
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    if type(dataset) in (TensorDataset, torch.Tensor, list, tuple, range):
-        # These draw nothing, and seeding an item costs more than reading it.
-        return [dataset[index] for index in indices]
-    with randomness.borrowed():
+    def _read(self, key: tuple[int, ...], positions: Sequence[int], indices: Sequence[Any]) -> Any:
+        dataset: Any = self.dataset
+        while type(dataset) is Subset and all(isinstance(index, int) for index in indices):
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if type(dataset) in _DRAW_NOTHING:
+            return [dataset[index] for index in indices]
         if getattr(dataset, "__getitems__", None):
-            randomness.reseed("item", task.key, task.step.positions[0])
-            return dataset.__getitems__(indices)
-        items = []
-        for position, index in zip(task.step.positions, indices, strict=True):
-            randomness.reseed("item", task.key, position)
-            items.append(dataset[index])
-        return items
+            with randomness.borrowed():
+                randomness.reseed("item", key, positions[0])
+                return dataset.__getitems__(list(indices))
+        return self._items.read(dataset, indices, key, positions)

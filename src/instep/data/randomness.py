@@ -4,36 +4,32 @@ Data sets and samplers draw on the global generators, and so does dropout. Kept 
 how far the other has come, which is what makes a resumed run equal an unbroken one.
 """
 
-import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
+from instep.runtime import global_generators
 from instep.runtime.generators import seeds_for as seeds_for
 
 T = TypeVar("T")
+_Saved = tuple[list[tuple[global_generators.GlobalGenerator, Any]], list[tuple[torch.Generator, Any]]]
 
 
 def reseed(*key: object) -> None:
-    """Seed the CPU generators. ``torch.manual_seed`` would also reach every GPU."""
-    for_torch, for_python, for_numpy = seeds_for(*key)
-    torch.default_generator.manual_seed(for_torch)
-    random.seed(for_python)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(for_numpy)
+    for generator, seed in zip(global_generators.present(), seeds_for(*key), strict=False):
+        generator.seed(seed)
 
 
 @contextmanager
 def borrowed(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
     """Whatever the block draws or seeds is undone when it ends."""
-    before = _capture(generators)
+    before = _save(generators)
     try:
         yield
     finally:
-        _put_back(before, generators)
+        _load(before)
 
 
 def isolated(source: Iterator[T], *key: object, generators: Sequence[torch.Generator] = ()) -> Iterator[T]:
@@ -42,28 +38,27 @@ def isolated(source: Iterator[T], *key: object, generators: Sequence[torch.Gener
         reseed(*key)
         for number, generator in enumerate(generators):
             generator.manual_seed(seeds_for(*key, number)[0])
-        own = _capture(generators)
+        own = _save(generators)
     while True:
         with borrowed(generators):
-            _put_back(own, generators)
+            _load(own)
             try:
                 value = next(source)
             except StopIteration:
                 return
-            own = _capture(generators)
+            own = _save(generators)
         yield value
 
 
-def _capture(generators: Sequence[torch.Generator]) -> tuple[Any, ...]:
-    numpy = sys.modules.get("numpy")
-    of_torch = [generator.get_state() for generator in (torch.default_generator, *generators)]
-    return of_torch, random.getstate(), numpy and numpy.random.get_state(legacy=False)
+def _save(generators: Sequence[torch.Generator]) -> _Saved:
+    return (
+        [(generator, generator.save()) for generator in global_generators.present()],
+        [(generator, generator.get_state()) for generator in generators],
+    )
 
 
-def _put_back(states: tuple[Any, ...], generators: Sequence[torch.Generator]) -> None:
-    of_torch, of_python, of_numpy = states
-    for generator, state in zip((torch.default_generator, *generators), of_torch, strict=True):
-        generator.set_state(state)
-    random.setstate(of_python)
-    if of_numpy:
-        sys.modules["numpy"].random.set_state(of_numpy)
+def _load(saved: _Saved) -> None:
+    for one, state in saved[0]:
+        one.load(state)
+    for other, state in saved[1]:
+        other.set_state(state)

@@ -3,11 +3,11 @@
 Every rank walks the same order, so all know where each step ends without asking the others.
 """
 
-import operator
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +23,7 @@ class Cut:
     """A tail of fewer items than ranks joins the step before."""
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """The positions ``start`` to ``end`` of an epoch's order, and this rank's share of them."""
 
     start: int
@@ -35,7 +34,7 @@ class Step:
     def indices(self) -> Sequence[int]:
         """Where the items stand in their data set. Keys that aren't numbers count by their position."""
         try:
-            return list(map(operator.index, self.items))
+            return array("q", self.items)
         except TypeError:
             return self.positions
 

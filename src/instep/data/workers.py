@@ -1,4 +1,4 @@
-"""Runs tasks through torch's loader."""
+"""Runs tasks, through torch's loader where they need its workers or its pinning."""
 
 import multiprocessing
 import os
@@ -34,7 +34,7 @@ class Workers:
             default = "fork" if sys.platform == "linux" else None
             options["multiprocessing_context"] = multiprocessing.get_start_method(allow_none=True) or default
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
-        self._tasks = _Tasks()
+        self._fetcher, self._tasks = fetcher, _Tasks()
         self._seeds = torch.Generator()  # or torch would draw the workers' seed from the global generator
         self._loader: torch.utils.data.DataLoader[Any] = torch.utils.data.DataLoader(
             cast(Any, fetcher),
@@ -47,6 +47,21 @@ class Workers:
 
     def run(self, tasks: Iterator[Task], seed: int) -> Generator[Result]:
         """Closing the result ends the workers, unless they are persistent."""
+        if self._loader.num_workers or self._loader.pin_memory:
+            return self._run_in_loader(tasks, seed)
+        return self._run_here(tasks)
+
+    def _run_here(self, tasks: Iterator[Task]) -> Generator[Result]:
+        """torch's loop marks each batch for a profiler even if none runs, which takes as long as a small batch."""
+        for task in tasks:
+            if internals.is_profiling():
+                with torch.profiler.record_function("enumerate(DataLoader)#instep"):
+                    result = self._fetcher[task]
+                yield result
+            else:
+                yield self._fetcher[task]
+
+    def _run_in_loader(self, tasks: Iterator[Task], seed: int) -> Generator[Result]:
         self._tasks.current = tasks
         self._seeds.manual_seed(seed)
         results, owner = iter(self._loader), os.getpid()

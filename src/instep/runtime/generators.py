@@ -6,13 +6,15 @@ import numbers
 import random
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from instep.errors import InstepError
 from instep.runtime import context
+
+_SEEDS = struct.Struct("<3I")
 
 
 class Source(NamedTuple):
@@ -40,7 +42,16 @@ def seed(n: int) -> None:
 
 def seeds_for(*key: object) -> tuple[int, ...]:
     """Three unrelated seeds. All three libraries use the Mersenne Twister, so one seed would tie them."""
-    return struct.unpack("<3I", hashlib.blake2b(repr(key).encode(), digest_size=12).digest())
+    return _SEEDS.unpack(hashlib.blake2b(repr(key).encode(), digest_size=_SEEDS.size).digest())
+
+
+def seeds_along(*key: object, positions: Iterable[int]) -> Iterator[tuple[int, ...]]:
+    """``seeds_for(*key, position)`` for each, in a third of the time."""
+    begun = hashlib.blake2b(repr((*key, 0)).removesuffix("0)").encode(), digest_size=_SEEDS.size)
+    for position in positions:
+        whole = begun.copy()
+        whole.update(b"%d)" % position)
+        yield _SEEDS.unpack(whole.digest())
 
 
 def source_of(value: Any) -> Source | None:

@@ -13,6 +13,8 @@ _c10d: Any = dist
 _compiled: Any = getattr(torch._C, "_distributed_c10d", None)
 _hook_ids = itertools.count(0x1257E9000)
 
+is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
 
 def can_build_groups() -> bool:
     return all(hasattr(dist.ProcessGroup, call) for call in ("_register_backend", "_set_group_name"))
