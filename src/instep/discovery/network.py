@@ -36,6 +36,16 @@ def interface_of(address: str) -> str | None:
     return next((name for name, own in _interfaces() if own == wanted), None) if wanted else None
 
 
+def addresses_of(interface: str) -> list[str]:
+    """Those of an interface of this host, IPv4 first, less those that need a scope."""
+    found = [own for name, own in _interfaces() if name == interface]
+    return [
+        str(own)
+        for own in sorted(found, key=lambda own: own.version)
+        if own.version == 4 or not own.is_link_local
+    ]
+
+
 def is_loopback(name: str) -> bool:
     """Whether the text itself says so. A host name that merely resolves to loopback doesn't count."""
     address = _parsed(name)

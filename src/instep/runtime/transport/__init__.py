@@ -54,6 +54,7 @@ def background_transport(name: str, what: str) -> GlooTransport:
     """
     members = members_of(None, what)
     transport = GlooTransport(unique_name(name, members), members, None, what)
+    transport.connect_neighbours(what)
     transport.members = dataclasses.replace(members, group=None)
     activity.channels.remove(transport.channel)  # the script isn't waiting when that thread is
     return transport
@@ -82,6 +83,8 @@ def _connect(name: str, members: Members, what: str) -> Transport:
     else:
         gloo.close()
         transport = transport or GlooTransport(name, members, None, what)
+    if isinstance(transport, GlooTransport):
+        transport.connect_neighbours(what)
     if not _open:
         context.on_shutdown(_close_all)
     _open[name] = transport

@@ -11,15 +11,12 @@ from torch import Tensor
 
 from instep.runtime import backends, reductions
 from instep.runtime.members import Members
-from instep.runtime.transport import doubling, layout
+from instep.runtime.transport import doubling, layout, neighbours
 from instep.runtime.transport.base import SIGNATURE_BYTES, Pending, Transport, signature
 
 _NATIVE = {torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64}
 _FRAME_BYTES = 384
 _YEAR_S = 365 * 86400
-_FRAME_TAG = 1
-RING_UP_TO = 8
-"""Up to this many members, Gloo's ring gathers frames in about as few hops as a barrier and doubling take."""
 
 
 class GlooTransport(Transport):
@@ -31,8 +28,7 @@ class GlooTransport(Transport):
     def __init__(self, name: str, members: Members, group: dist.ProcessGroup | None, what: str) -> None:
         """Run over ``group``, or over a new group of its own."""
         super().__init__(name, members)
-        # On the script's group, messages between two ranks could meet the script's own.
-        self._doubles = group is None and self.size > RING_UP_TO
+        self._neighbours: neighbours.Neighbours | None = None
         if group is None:
             self._begin(what, f"opening {name}")
             try:
@@ -41,6 +37,20 @@ class GlooTransport(Transport):
                 self._fail(error)
             self._end()
         self._group: Any = group
+
+    def connect_neighbours(self, what: str) -> None:
+        """A collective that makes later frames cheaper, for a channel that is used often."""
+
+        def gather(payload: bytes) -> list[bytes]:
+            return [frame.rstrip() for frame in _frames(self._gather(payload.ljust(_FRAME_BYTES)))]
+
+        self._begin(what, f"opening {self.channel.name}")
+        try:
+            self._neighbours = neighbours.connect(self.index, self.size, gather)
+        except RuntimeError as error:
+            self._fail(error)
+        self.channel.entered -= 1  # it is part of the opening
+        self._end()
 
     def barrier(self, what: str = "barrier") -> None:
         self._exchange(what, "", b"")
@@ -122,7 +132,14 @@ class GlooTransport(Transport):
             self._fail(error)
         self._end()
 
+    def disown(self) -> None:
+        super().disown()
+        if self._neighbours is not None:
+            self._neighbours.forget()
+
     def close(self) -> None:
+        if self._neighbours is not None:
+            self._neighbours.hang_up()
         super().close()
         self._group = None
 
@@ -152,30 +169,30 @@ class GlooTransport(Transport):
             blob = self._gather(frame)
         except RuntimeError as error:
             self._fail(error)
-        frames = [blob[start : start + _FRAME_BYTES] for start in range(0, len(blob), _FRAME_BYTES)]
+        frames = _frames(blob)
         if not all(seen.startswith(mine) for seen in frames):
             raise self._mismatch([seen[:SIGNATURE_BYTES] for seen in frames])
         self._end()
         return [seen[SIGNATURE_BYTES + 1 :][: seen[SIGNATURE_BYTES]] for seen in frames]
 
     def _gather(self, frame: bytes) -> bytes:
-        options = dist.BarrierOptions() if self._doubles else backends.AllgatherOptions()
-        options.timeout = timedelta(seconds=min(self.timeout_s, _YEAR_S))
-        if self._doubles:
-            # No signal handler runs in a wait for a message, so the wait for a late rank has to come first.
-            backends.wait_for_gloo(self._group.barrier(options))
+        if self._neighbours is not None:
             return doubling.gather(frame, self.index, self.size, self._trade)
+        options = backends.AllgatherOptions()
+        options.timeout = timedelta(seconds=min(self.timeout_s, _YEAR_S))
         own = layout.from_blob(frame)
         table = own.new_empty(self.size, _FRAME_BYTES)
         backends.wait_for_gloo(self._group.allgather([list(table)], [own], options))
         return layout.to_blob(table)
 
-    def _trade(self, message: bytes, to: int, source: int, most: int) -> bytes:
-        room = torch.empty(most, dtype=torch.uint8, device="cpu")
-        arrival = self._group.recv([room], source, _FRAME_TAG)
-        self._group.send([layout.from_blob(message)], to, _FRAME_TAG).wait()
-        arrival.wait()
-        return layout.to_blob(room)
+    def _trade(self, message: bytes, to: int, source: int) -> bytes:
+        assert self._neighbours is not None
+        try:
+            return self._neighbours.trade(message, to, source, self.timeout_s)
+        except OSError as error:
+            self._neighbours.hang_up()  # or members further off would go on waiting
+            lost = "timed out" if isinstance(error, TimeoutError) else "connection closed"
+            raise RuntimeError(lost) from error
 
     def _send(self, run: Tensor, source: int) -> Any:
         options = dist.BroadcastOptions()
@@ -193,6 +210,10 @@ class GlooTransport(Transport):
     def _fail(self, error: RuntimeError) -> NoReturn:
         explained = backends.explain(error, self.place(), self.timeout_s)
         raise explained from (None if explained is error else error)
+
+
+def _frames(blob: bytes) -> list[bytes]:
+    return [blob[start : start + _FRAME_BYTES] for start in range(0, len(blob), _FRAME_BYTES)]
 
 
 @dataclass(frozen=True, slots=True)

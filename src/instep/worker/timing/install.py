@@ -29,7 +29,7 @@ CALLS: dict[int, Calls] = {
         # A small collective for which all ranks are there takes microseconds, and meets none of these.
         "instep.runtime.transport.barrier": ("Barrier._wait",),
         "instep.runtime.transport.shm": ("ShmTransport._reduce_in_rounds", "ShmTransport.fill"),
-        "instep.runtime.transport.gloo": ("GlooTransport.finish",),
+        "instep.runtime.transport.gloo": ("GlooTransport.finish", "GlooTransport._trade"),
         "instep.runtime.backends": ("wait_for_gloo",),
     },
     CHECKPOINT: {
