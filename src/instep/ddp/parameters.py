@@ -1,6 +1,7 @@
 """The parameters that a reducer answers for, and what has become of them."""
 
 import ctypes
+import operator
 import weakref
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ from instep.ddp.buckets import layout
 # A parameter's state on one rank. Over all ranks, the greatest counts.
 FROZEN, UNUSED, SPARSE, DENSE = range(4)
 _FIRST_BYTES = 64  # torch aligns memory to as many
+_dtype_of = operator.attrgetter("dtype")
 
 
 class Parameters:
@@ -41,13 +43,12 @@ class Parameters:
 
     def look(self) -> tuple[bytes, bool]:
         """Each parameter's state, and whether any was moved, cast or reshaped since the last look."""
-        params = [ref() for ref in self.refs]
-        states = bytes(map(_state_of, params))
+        params = list(map(operator.call, self.refs))
+        states = _states_of(params)
         # Each such change gives a parameter new memory, which is cheap to see. A tuple for each would be
         # dear: thousands of them set off full garbage collections.
         alive = [param for param in params if param is not None]
-        glance: list[int | torch.dtype] = [param.data_ptr() for param in alive]
-        glance += [param.dtype for param in alive]
+        glance = [*map(Tensor.data_ptr, alive), *map(_dtype_of, alive)]
         if glance == self._glance:
             return states, False
         self._glance, self._views = glance, {}
@@ -68,10 +69,13 @@ class Parameters:
         return view
 
 
-def _state_of(param: Tensor | None) -> int:
-    if param is None:
-        return FROZEN
-    gradient = param.grad
-    if gradient is None:
-        return UNUSED if param.requires_grad else FROZEN
-    return SPARSE if gradient.is_sparse else DENSE
+def _states_of(params: Iterable[Tensor | None]) -> bytes:
+    states = bytearray()
+    for param in params:
+        if param is None:
+            states.append(FROZEN)
+        elif (gradient := param.grad) is None:
+            states.append(UNUSED if param.requires_grad else FROZEN)
+        else:
+            states.append(SPARSE if gradient.is_sparse else DENSE)
+    return bytes(states)

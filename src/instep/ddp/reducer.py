@@ -1,10 +1,9 @@
 """Turns one model's local gradients into the mean over ranks."""
 
-import functools
 import itertools
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +14,7 @@ from instep.ddp.buckets.base import Options
 from instep.ddp.buckets.cache import BucketCache
 from instep.ddp.communicator import Communicator
 from instep.ddp.embeddings import Renorming
-from instep.ddp.parameters import DENSE, SPARSE, Parameters
+from instep.ddp.parameters import SPARSE, Parameters
 from instep.ddp.sparse import reduce_sparse
 from instep.errors import Mismatch
 from instep.runtime import eager
@@ -118,17 +117,22 @@ class Reducer:
         # Torch refuses a hook on a frozen parameter, but keeps one through freezing and unfreezing.
         trainable = param.requires_grad
         param.requires_grad_(True)
-        handle = param.register_post_accumulate_grad_hook(functools.partial(self._arrived, index))
+        handle = param.register_post_accumulate_grad_hook(self._on_arrival(index))
         param.requires_grad_(trainable)
         return handle  # type: ignore[no-any-return]
 
-    @eager.never_compiled
-    def _arrived(self, index: int, param: Tensor) -> None:
-        if internals.backward_id() != self._backward_id:
-            self._backward_began()
-        self._arrivals.append(index)
-        if (react := self._buckets.react) is not None:
-            react(index, param)
+    def _on_arrival(self, index: int) -> Callable[[Tensor], None]:
+        backward_id, cache = internals.backward_id, self._buckets
+
+        @eager.never_compiled
+        def arrived(param: Tensor) -> None:
+            if backward_id() != self._backward_id:
+                self._backward_began()
+            self._arrivals.append(index)
+            if cache.react is not None:
+                cache.react(index, param)
+
+        return arrived
 
     def _backward_began(self) -> None:
         self._backward_id = internals.backward_id()
@@ -193,9 +197,7 @@ class Reducer:
             return merged
         earlier, buckets = buckets, self._buckets.choose(states)
         buckets.reduce(merged.mixture, merged.stale if buckets is earlier else 0)
-        for index in buckets.views:
-            if states[index] == DENSE and (param := parameters.refs[index]()) is not None:
-                buckets.deliver(index, param)
+        buckets.deliver(states)
         if SPARSE in states:
             for name, ref, state in zip(parameters.names, parameters.refs, states, strict=True):
                 if state == SPARSE and (param := ref()) is not None:

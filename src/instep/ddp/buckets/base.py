@@ -1,15 +1,15 @@
 """What both kinds of gradient bucket have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from instep.ddp import internals
 from instep.ddp.buckets.hooked import Hooked
-from instep.ddp.parameters import Parameters
+from instep.ddp.parameters import DENSE, Parameters
 
 Reaction = Callable[[int, Tensor], None]
 
@@ -38,6 +38,15 @@ class Options:
         return self.hook is not None or self.in_place
 
 
+class Loose(NamedTuple):
+    """Gradients that have yet to be copied into their views."""
+
+    targets: list[Tensor]
+    sources: list[Tensor]
+    aliased: bool
+    """Some other gradient lives in its view already."""
+
+
 class Buckets(ABC):
     """Flat memory for some parameters' dense gradients. After a reduction ``p.grad`` may be a view of it."""
 
@@ -49,6 +58,8 @@ class Buckets(ABC):
     def __init__(self, parameters: Parameters, members: Iterable[int]) -> None:
         self.parameters = parameters
         self.forms = parameters.forms
+        self._in_place: Container[int] = ()
+        """Those whose gradient the last reduction summed where it was."""
         with torch.inference_mode(False):
             self.views = {index: self._make_view(index) for index in members}
         self._addresses = {index: view.data_ptr() for index, view in self.views.items()}
@@ -64,9 +75,12 @@ class Buckets(ABC):
     @abstractmethod
     def _make_view(self, index: int) -> Tensor: ...
 
-    def deliver(self, index: int, param: Tensor) -> None:
-        """Give a parameter its reduced gradient."""
-        param.grad = self.views[index]
+    def deliver(self, states: bytes) -> None:
+        """Give the reduced gradients to the parameters that have one on some rank."""
+        refs, in_place = self.parameters.refs, self._in_place
+        for index, view in self.views.items():
+            if states[index] == DENSE and index not in in_place and (param := refs[index]()) is not None:
+                param.grad = view
 
     def delivered(self) -> set[int]:
         """The ids of the gradients that reductions have left."""
@@ -91,27 +105,29 @@ class Buckets(ABC):
     def learn(self, arrivals: Sequence[int]) -> None:  # noqa: B027
         """Take note of the gradients that a whole backward pass brought, in order."""
 
-    def _gather(self, members: Iterable[int]) -> bool:
-        """Bring local gradients into their views, with zeros for none. Returns whether any lived there."""
+    def _survey(self, members: Iterable[int]) -> Loose:
+        """Find the local gradients that are not in their views yet, and zero the views that get none."""
+        views, addresses, refs, forms = self.views, self._addresses, self.parameters.refs, self.forms
         targets, sources, aliased = [], [], False
         for index in members:
-            view, gradient = self.views[index], self.parameters.gradient(index)
+            view, address, param = views[index], addresses[index], refs[index]()
+            gradient = None if param is None else param.grad
             # model.to() and `p.grad.data = ...` point the view object itself at other memory.
-            if view.data_ptr() != self._addresses[index]:
-                view = self.views[index] = self._make_view(index)
-                self._addresses[index] = view.data_ptr()
+            if view.data_ptr() != address:
+                view = views[index] = self._make_view(index)
+                address = addresses[index] = view.data_ptr()
             if gradient is view:
                 aliased = True
-            elif gradient is None or gradient.shape != view.shape:
+            elif gradient is None or gradient.shape != forms[index].shape:
                 view.zero_()
             elif gradient.is_sparse:
-                view.copy_(gradient.to_dense())
-            elif gradient.data_ptr() == self._addresses[index]:
+                targets.append(view)
+                sources.append(gradient.to_dense())
+            elif gradient.data_ptr() == address:
                 aliased = True
                 if gradient.stride() != view.stride():
                     view.copy_(gradient.clone())
             else:
                 targets.append(view)
                 sources.append(gradient)
-        internals.copy_all(targets, sources)
-        return aliased
+        return Loose(targets, sources, aliased)

@@ -52,7 +52,6 @@ class SharedBuckets(Buckets):
         self._chunks: list[Sequence[Tensor]] = []
         self._own: dict[int, list[Sequence[Tensor]]] = {}
         """The chunks of each large gradient within this rank's slice. The rest of the slice is in ``_chunks``."""
-        self._in_place: set[int] = set()
         self._left_in_place = WeakIdKeyDictionary()
         for plan, start in placed:
             self._place(plan, start, parameters)
@@ -66,19 +65,15 @@ class SharedBuckets(Buckets):
     def reduce(self, mixture: Mixture, stale: int) -> None:
         kept = self._gradients_to_keep()
         self._in_place = set(kept)
-        self._gather([index for index in self.views if index not in kept] if kept else self.views)
+        loose = self._survey([index for index in self.views if index not in kept] if kept else self.views)
+        internals.copy_all(loose.targets, loose.sources)
         self._transport.barrier("gradient all_reduce")
         _sum(self._chunks, mixture)
         for index, chunks in self._own.items():
             _sum(self._with_own(chunks, kept[index]) if index in kept else chunks, mixture)
         # No rank may go on to change its gradients while another still reads them.
         self._transport.barrier("gradient all_reduce")
-
-    def deliver(self, index: int, param: Tensor) -> None:
-        if index in self._in_place:
-            self._left_in_place[param.grad] = None
-        else:
-            param.grad = self.views[index]
+        self._left_in_place.update(dict.fromkeys(kept.values()))
 
     def delivered(self) -> set[int]:
         return super().delivered() | set(map(id, self._left_in_place))

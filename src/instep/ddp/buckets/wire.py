@@ -24,6 +24,7 @@ from instep.errors import InstepError
 from instep.runtime.transport.base import Pending
 
 _PASSES_REMEMBERED = 8
+_ONE_PASS_BYTES = 64 << 10
 
 
 @dataclass(slots=True, eq=False)
@@ -203,16 +204,24 @@ class WireBuckets(Buckets):
             for stream in bucket.streams - {current}:
                 current.wait_stream(stream)
         bucket.streams.clear()
-        aliased = self._gather(bucket.plan.members)
-        if bucket.narrow is not None:
-            payload = torch.mul(bucket.flat, factor, out=bucket.narrow)
-        elif aliased and not self._options.in_place:
-            payload = bucket.flat * factor
-        else:
-            payload = bucket.flat if factor == 1 else bucket.flat.mul_(factor)
+        payload = self._fill(bucket, factor)
         gradients = [self.parameters.gradient(index) for index in bucket.plan.members]
         versions = list(map(internals.version, gradients))
         bucket.flight = _Flight(self._start(bucket, payload), payload, factor, gradients, versions)
+
+    def _fill(self, bucket: _Bucket, factor: float) -> Tensor:
+        """What is to travel: the local gradients times ``factor``."""
+        loose, flat = self._survey(bucket.plan.members), bucket.flat
+        if bucket.narrow is None and not loose.aliased and _suits_one_pass(flat, loose.sources):
+            for target, source in zip(loose.targets, loose.sources, strict=True):
+                torch.mul(source, factor, out=target)
+            return flat
+        internals.copy_all(loose.targets, loose.sources)
+        if bucket.narrow is not None:
+            return torch.mul(flat, factor, out=bucket.narrow)
+        if loose.aliased and not self._options.in_place:
+            return flat * factor
+        return flat if factor == 1 else flat.mul_(factor)
 
     def _start(self, bucket: _Bucket, payload: Tensor) -> Pending:
         if self._options.hook is None:
@@ -245,6 +254,13 @@ class WireBuckets(Buckets):
                 bucket.plan.members, flight.gradients, flight.versions, strict=True
             )
         )
+
+
+def _suits_one_pass(flat: Tensor, sources: Sequence[Tensor]) -> bool:
+    """Scaling while copying takes a call for each gradient, which is too dear for small ones, and on a GPU."""
+    if not flat.is_cpu or flat.nbytes < _ONE_PASS_BYTES * len(sources):
+        return False
+    return all(source.is_cpu and source.dtype is flat.dtype for source in sources)
 
 
 def _fits(view: Tensor, other: Tensor) -> bool:
