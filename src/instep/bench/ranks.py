@@ -47,6 +47,19 @@ def steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
     return {"times": times, "memory": memory, "optimizer_bytes": states}
 
 
+def peak_memory(model: str, way: str, count: int) -> Json:
+    """The most that the ranks together have added at the end of any step."""
+    process = psutil.Process()
+    instep.barrier()
+    before = usage.memory_bytes(process)
+    instep.barrier()
+    trainer, added = Trainer(workload(model), way), []
+    for _ in range(count):
+        trainer.step()
+        added.append(usage.memory_bytes(process) - before)
+    return {"times": {}, "memory": max(map(sum, zip(*instep.all_gather_object(added), strict=True)))}
+
+
 def all_reduce(size: int, peer: str, seconds: float, rounds: int) -> Json:
     tensor = torch.ones(size // 4, device=instep.device())
     if not bool((instep.all_reduce(tensor) == instep.world_size()).all()):
@@ -138,6 +151,7 @@ def sweep(model: str, batch_sizes: list[int], backends: list[str], seconds: floa
 
 _TASKS: dict[str, Callable[..., Json]] = {
     "steps": steps,
+    "peak_memory": peak_memory,
     "all_reduce": all_reduce,
     "asking": asking,
     "watched": watched,
@@ -159,7 +173,8 @@ def main(order: Json) -> None:
     instep.init(device="cpu" if order["cpu"] else None, timeout=900)
     if instep.world_size() == 1:
         raise instep.InstepError("The benchmark needs at least 2 ranks. Give more with -n or --hosts.")
-    allocator.keep_freed_memory()  # replicate would do this, and then only later contenders would gain from it
+    if order["tasks"][0]["kind"] != "peak_memory":  # there it would cost stock DDP memory
+        allocator.keep_freed_memory()  # replicate would do this, and only later contenders would gain from it
     device = instep.device()
     place = {
         "ranks": instep.world_size(),

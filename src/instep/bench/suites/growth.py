@@ -15,6 +15,7 @@ _BYTES_A_LAYER = 2 * 6 * 2048 * 2048 * 4
 def run(setup: jobs.Setup) -> Findings:
     yield from _parameters(setup)
     yield from _layers(setup)
+    yield _long_run(setup)
     yield from _ranks(setup)
 
 
@@ -50,6 +51,17 @@ def _layers(setup: jobs.Setup) -> Findings:
         yield Figure(f"wide with {layers} layers: step, for each layer", "ms", steps[0], steps[1])
         name = f"wide with {layers} layers: a rank's memory, for each layer"
         yield Figure(name, "MiB", memory[0], memory[1], "ratio", at_most=1.05)
+
+
+def _long_run(setup: jobs.Setup) -> Figure:
+    """Holes in the heap take some dozens of steps to form."""
+    count, peaks = setup.pick(400, 3), []
+    for way in ("instep", "tuned DDP"):
+        task = {"kind": "peak_memory", "model": "wide", "way": way, "count": count}
+        [result] = jobs.measure(jobs.local("instep", 2), [task])
+        peaks.append(series(way, [result["memory"]], 2**-20 / 2))
+    name = f"wide: a rank's memory, at most in {count} steps"
+    return Figure(name, "MiB", peaks[0], peaks[1], "ratio", at_most=1.05)
 
 
 def _ranks(setup: jobs.Setup) -> Findings:
