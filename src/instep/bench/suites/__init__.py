@@ -39,7 +39,7 @@ SUITES = {
         "starts and restarts of Trainer and Lightning against torchrun, and instep.launch", 900
     ),
     "nodes": Suite("one coordinator with many simulated nodes", 15),
-    "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 290),
+    "growth": Suite("5,000 parameters, ten times the model, 32 ranks", 310),
     "sweep": Suite("backend x ranks x batch size: items a second and scaling", 20, travels=True),
 }
 

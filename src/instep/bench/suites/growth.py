@@ -25,7 +25,10 @@ def _steps(model: str, ways: list[str], seconds: float, rounds: int) -> Json:
 
 def _parameters(setup: jobs.Setup) -> Findings:
     counts = (500, 5000)
-    tasks = [_steps(f"crumbs:{count}", ["instep", LIMIT, *STOCK], setup.pick(8, 0), 3) for count in counts]
+    tasks = [
+        _steps(f"crumbs:{count}", ["instep", LIMIT, *STOCK], setup.pick(5 + count / 200, 0), 3)
+        for count in counts
+    ]
     for count, result in zip(counts, jobs.measure(jobs.local("instep", 2), tasks), strict=True):
         times = result["times"]
         added = {way: [a - b for a, b in zip(times[way], times[LIMIT], strict=True)] for way in times}
