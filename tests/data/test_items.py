@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import subprocess
 import sys
 from collections import Counter
 from random import getstate, setstate
@@ -37,6 +38,7 @@ def nested():
     return list(inner), bound_random()
 
 
+look, RENAMED = get_state, [torch.default_generator.initial_seed]
 DRAWS = {
     "torch": lambda: torch.rand(()).item(),
     "torch normal": lambda: torch.randn((), dtype=torch.float64).item(),
@@ -57,9 +59,13 @@ DRAWS = {
     "numpy reseeded": lambda: (np.random.seed(0), rand()),
     "numpy undone": lambda: undone(get_state, set_state, rand),
     "numpy bits": lambda: np.random.Generator(np.random.get_bit_generator()).random(),
+    "torch cloned": lambda: torch.rand((), generator=torch.default_generator.clone_state()).item(),
+    "torch seed, renamed": lambda: RENAMED[0](),
+    "numpy state, renamed": lambda: int(look()[1][5]),
     "nested": nested,
 }
 PEEKS = {"torch seed", "torch undone", "python undone", "python copied", "numpy undone"}
+PEEKS |= {"torch cloned", "torch seed, renamed", "numpy state, renamed"}
 """These leave the generator as it was, so they show only while the data set is on trial."""
 
 
@@ -166,9 +172,30 @@ def test_a_data_set_that_draws_nothing_is_not_seeded_after_its_trial(monkeypatch
     seeds = []
     for generator in global_generators.present():
         monkeypatch.setattr(generator, "seed", seeds.append)
-    np.random.seed(0)  # with a normal number left over, NumPy's would be seeded
     assert len(list(instep.DataLoader(Drawing(1000, {}), 50))) == 20
     assert len(seeds) == 3 * 256
+
+
+def test_a_normal_number_that_numpy_drew_ahead_outlives_loading():
+    np.random.seed(0)
+    np.random.randn()
+    state, ahead = get_state(), np.random.randn()
+    batches = iter(instep.DataLoader(Drawing(400, {(0, 399): ["numpy normal"]}), 300, collate_fn=list))
+    next(batches)
+    set_state(state)
+    assert next(batches)[-1] != (399, [ahead])
+    assert np.random.randn() == ahead
+
+
+def test_a_loop_that_is_left_open_ends_quietly_with_the_process():
+    script = "import instep; loop = iter(instep.DataLoader(range(99), 2, num_workers=1)); next(loop)"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_keys_may_be_numbers_of_any_size():
+    table = {2**70: 1, 2**71: 2}
+    assert list(instep.DataLoader(table, 2, sampler=list(table), collate_fn=list)) == [[1, 2]]
 
 
 def test_a_scripts_profiler_keeps_its_place():
@@ -240,7 +267,6 @@ def test_workers_pass_on_what_they_learn():
             Counting(400, {(0, 399): ["numpy normal"]}), 50, num_workers=1, collate_fn=list
         )
         items._SLOW_S = math.inf
-        np.random.seed(0)
         return [max(map(max, loader)) for _ in range(2)]
 
     assert run_ranks(1, load) == [[50, 0]]

@@ -80,10 +80,6 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return _ADDRESS_SPACE[start : start + tensor.nbytes]
 
 
-def memory_at(address: int, nbytes: int) -> memoryview:
-    return _ADDRESS_SPACE[address - 1 : address - 1 + nbytes]
-
-
 def compact(tree: Any, to_cpu: bool) -> Any:
     """A tree that is ready for ``torch.save``. It shares memory with the given one, and tied tensors stay tied."""
     copies: dict[object, Tensor] = {}

@@ -8,7 +8,7 @@ it is seeded from then on, and the batch is read again.
 import sys
 import time
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 from instep.data import randomness
@@ -19,7 +19,9 @@ _TRIAL_ITEMS, _TRIAL_ITEMS_AN_EPOCH = 256, 4
 _SLOW_S, _MOST_SLOWNESS = 200e-6, 16
 """Seeding adds little to slower items, so a data set that has them need never be read twice."""
 _ALL = frozenset(("torch", "python", "numpy"))
-_ASKING = frozenset(("initial_seed", "get_state", "getstate", "get_rng_state", "get_bit_generator"))
+_ASKING = frozenset(
+    ("initial_seed", "get_state", "getstate", "clone_state", "get_rng_state", "get_bit_generator")
+)
 """Code with these names may depend on a generator and leave it as it was, as ``fork_rng`` does."""
 
 
@@ -104,7 +106,8 @@ class ItemReader:
         try:
             item = dataset[index]
         finally:
-            sys.setprofile(None)
+            if sys.getprofile() == self._note_call:
+                sys.setprofile(None)
         self._slowness = max(self._slowness + (1 if time.perf_counter() - start > _SLOW_S else -1), 0)
         self._trial_left -= 1
         self._used |= {generator.name for generator, mark in marks if generator.mark() != mark}
@@ -113,8 +116,19 @@ class ItemReader:
         return item
 
     @eager.never_compiled
-    def _note_call(self, frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and not _ASKING.isdisjoint(frame.f_code.co_names):
+    def _note_call(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "c_call":
+            names = [callee.__name__]
+        elif event == "call":
+            # NumPy's functions cause no event, and may have been imported under another name.
+            values = map(frame.f_globals.get, frame.f_code.co_names)
+            names = [
+                getattr(one, "__name__", "") for one in values if type(one) in (MethodType, BuiltinMethodType)
+            ]
+            names += frame.f_code.co_names
+        else:
+            return
+        if not _ASKING.isdisjoint(names):
             self._used = _ALL
 
 

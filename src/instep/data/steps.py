@@ -32,10 +32,10 @@ class Step(NamedTuple):
     items: Sequence[Any]
 
     def indices(self) -> Sequence[int]:
-        """Where the items stand in their data set. Keys that aren't numbers count by their position."""
+        """Where the items stand in their data set. Keys that aren't 64-bit numbers count by their position."""
         try:
             return array("q", self.items)
-        except TypeError:
+        except (TypeError, OverflowError):
             return self.positions
 
 

@@ -64,12 +64,16 @@ class Workers:
     def _run_in_loader(self, tasks: Iterator[Task], seed: int) -> Generator[Result]:
         self._tasks.current = tasks
         self._seeds.manual_seed(seed)
-        results, owner = iter(self._loader), os.getpid()
+        results, pid = (
+            iter(self._loader),
+            os.getpid,
+        )  # at exit, this may end after the module's names are gone
+        owner, end = pid(), internals.end_workers
         try:
             yield from results
         finally:
-            if not self._loader.persistent_workers and os.getpid() == owner:
-                internals.end_workers(results)
+            if not self._loader.persistent_workers and pid() == owner:
+                end(results)
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -74,8 +74,7 @@ class _Python(GlobalGenerator):
     def __init__(self) -> None:
         self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
         self.seed = self._generator.seed
-        own = range(object.__basicsize__, random.Random.__mro__[1].__basicsize__)
-        self._memory = (ctypes.c_char * len(own)).from_address(id(self._generator) + own.start)
+        self._memory = _fields_of(self._generator, random.Random.__mro__[1])
 
     def mark(self) -> object:
         return self._memory.raw, self._generator.gauss_next
@@ -94,22 +93,31 @@ class _NumPy(GlobalGenerator):
         self._module = sys.modules["numpy"].random
         self.seed = self._module.seed
         self._current_bits: Any = getattr(self._module, "get_bit_generator", lambda: None)  # since 1.24
-        self._bits, self._memory = self._current_bits(), None
+        self._bits, self._words = self._current_bits(), None
         if type(self._bits) is self._module.MT19937:
-            self._memory = (ctypes.c_char * _TWISTER_BYTES).from_address(self._bits.ctypes.state_address)
+            self._words = (ctypes.c_char * _TWISTER_BYTES).from_address(self._bits.ctypes.state_address)
+        # A normal number that was drawn ahead lies here, and is used up without a change in the words.
+        self._fields = _fields_of(self._module.get_state.__self__, self._module.RandomState)
 
     def mark(self) -> object:
-        return self._memory.raw if self._memory is not None and self._current_bits() is self._bits else None
+        if self._words is None or self._current_bits() is not self._bits:
+            return None
+        return self._words.raw, self._fields.raw
 
     def _get(self) -> State:
         state = self._module.get_state(legacy=False)
         if state["bit_generator"] == "MT19937":
             state["state"]["key"] = state["state"]["key"].tolist()  # set_state reads an array 20 times slower
-        # A normal number that was drawn ahead is used up without a change in that memory.
-        return State(state, None if state["has_gauss"] else self.mark())
+        return State(state, self.mark())
 
     def _put(self, value: Any) -> None:
         self._module.set_state(value)
+
+
+def _fields_of(value: object, compiled: type) -> Any:
+    """The memory that a compiled class adds to its instances. Both generators live as long as the process."""
+    size = compiled.__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * size).from_address(id(value) + object.__basicsize__)
 
 
 def present() -> tuple[GlobalGenerator, ...]:

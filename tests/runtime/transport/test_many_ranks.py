@@ -142,7 +142,7 @@ def test_all_learn_of_a_death_although_few_are_its_neighbours_and_a_child_holds_
 @pytest.mark.parametrize("fault", ["no address", "TLS", "refused"])
 def test_all_stay_with_gloo_if_one_cannot_connect(fault):
     def check():
-        neighbours._CONNECT_S = 0.5
+        neighbours._CONNECT_S = 3600  # nobody may wait for a call that has failed
         transport = gloo.GlooTransport("few", members_of(None, "test"), None, "test")
         if instep.rank() == 1 and fault == "refused":
             socket.create_connection = mock.Mock(side_effect=ConnectionRefusedError)

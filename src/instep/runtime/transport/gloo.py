@@ -189,10 +189,11 @@ class GlooTransport(Transport):
         assert self._neighbours is not None
         try:
             return self._neighbours.trade(message, to, source, self.timeout_s)
+        except TimeoutError as error:
+            raise RuntimeError("timed out") from error
         except OSError as error:
             self._neighbours.hang_up()  # or members further off would go on waiting
-            lost = "timed out" if isinstance(error, TimeoutError) else "connection closed"
-            raise RuntimeError(lost) from error
+            raise RuntimeError("connection closed") from error
 
     def _send(self, run: Tensor, source: int) -> Any:
         options = dist.BroadcastOptions()

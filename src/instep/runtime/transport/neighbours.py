@@ -86,11 +86,11 @@ def connect(index: int, size: int, gather: Gather) -> Neighbours | None:
             outgoing: dict[int, socket.socket] = {}
             incoming: dict[int, socket.socket] = {}
             with ignoring(OSError, because="frames then go over Gloo"):
-                for to, _ in rounds:
-                    host, port, theirs = offers[to]
-                    outgoing[to] = stack.enter_context(socket.create_connection((host, port), _CONNECT_S))
-                    outgoing[to].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    outgoing[to].sendall(_greeting(theirs, index))
+                outgoing = {to: _call(offers[to], index, stack) for to, _ in rounds}
+            # The kernel takes calls before they are accepted, so nobody need wait for one that will never come.
+            if not all(gather(b"called" if outgoing else b"")):
+                return None
+            with ignoring(OSError, because="frames then go over Gloo"):
                 incoming = _admit(listener, {_greeting(token, source): source for _, source in rounds}, stack)
         if not all(gather(b"ready" if incoming else b"")):
             return None
@@ -107,6 +107,14 @@ def _listen() -> socket.socket | None:
     if not found:
         return None
     return socket.create_server((found[0], 0), family=socket.AF_INET6 if ":" in found[0] else socket.AF_INET)
+
+
+def _call(offer: tuple[str, int, str], member: int, stack: contextlib.ExitStack) -> socket.socket:
+    host, port, token = offer
+    connection = stack.enter_context(socket.create_connection((host, port), _CONNECT_S))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.sendall(_greeting(token, member))
+    return connection
 
 
 def _greeting(token: str, member: int) -> bytes:
