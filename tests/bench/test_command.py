@@ -204,6 +204,27 @@ def test_a_signal_ends_the_job_and_keeps_the_results():
     assert process.returncode == 130 and json.loads(printed)["suites"]["recovery"]["error"] == "interrupted"
 
 
+@pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT])
+def test_a_second_signal_does_not_cut_the_ending_of_a_job_short(second):
+    script = f"""
+import signal
+from instep import cli
+from instep.cli import bench
+
+def findings(name, setup):
+    try:
+        yield signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.raise_signal({int(second)})
+        print("the job was ended")
+
+bench.findings = findings
+raise SystemExit(cli.exit_status(["bench", "start", "--json"]))
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert ended.returncode == 130 and "the job was ended" in ended.stdout
+
+
 def test_host_options_reach_the_jobs_unchanged():
     words = ["--hosts=a:2", "--hosts=b", "--ssh", "env 'A=b c' ssh", "-x", "K=v w", "--nnodes=2", "-n3"]
     context = bench.command.make_context("bench", words)

@@ -28,6 +28,7 @@ from instep.launcher.plan.request import Request
 from instep.launcher.plan.textfile import read_text
 from instep.protocol.plan import Joined, Local, Settings
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 T = TypeVar("T")
 
 
@@ -103,7 +104,8 @@ def command(names: tuple[str, ...], **given: Any) -> int:
     ]
     for remark in _without_effect(given, setup, chosen):
         say(remark)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended too
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _interrupt_once)
     hardware = results.machine()
     outcomes: dict[str, results.Outcome] = {}
     screen = Console(markup=False, highlight=False, quiet=bool(given["as_json"]))
@@ -141,6 +143,13 @@ def _lasting(path: str, what: str) -> str:
     copy.write(read_text(path, what).encode(errors="surrogateescape"))
     copy.flush()
     return copy.name
+
+
+def _interrupt_once(*_: object) -> None:
+    """The running job is ended on the way out. A second signal, which `timeout` sends, would leave it behind."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _setup(given: dict[str, Any]) -> Setup:
