@@ -11,14 +11,7 @@ from instep.data import randomness, sampling
 from instep.data.agreement import Agreement
 from instep.data.attendance import Attendance
 from instep.data.board import Board
-from instep.data.fetching import (
-    Fetcher,
-    Loaded,
-    Receipt,
-    SampleTask,
-    StreamEnd,
-    StreamTask,
-)
+from instep.data.fetching import Fetcher, Loaded, Receipt, SampleTask, StreamEnd, StreamTask
 from instep.data.gathering import Trail
 from instep.data.items import ItemReader
 from instep.data.order import Order

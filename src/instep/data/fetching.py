@@ -64,6 +64,7 @@ class StreamEnd:
 Task = IndexTask | StreamTask | SampleTask
 Result = Fetched | Loaded | sampling.Sample | StreamEnd
 _DRAW_NOTHING = frozenset((TensorDataset, torch.Tensor, list, tuple, range))
+"""Data sets of these exact types need no seeding, and no trial."""
 
 
 class Fetcher:

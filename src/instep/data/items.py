@@ -96,9 +96,8 @@ class ItemReader:
         return items
 
     def _watch(self, dataset: Any, index: Any) -> Any:
-        if (
-            sys.getprofile() is not None
-        ):  # a thread has room for one profiler, and the script's own comes first
+        # A thread has room for one profiler, and the script's own comes first.
+        if sys.getprofile() is not None:
             return dataset[index]
         marks = [(generator, generator.mark()) for generator in global_generators.present()]
         start = time.perf_counter()

@@ -64,11 +64,8 @@ class Workers:
     def _run_in_loader(self, tasks: Iterator[Task], seed: int) -> Generator[Result]:
         self._tasks.current = tasks
         self._seeds.manual_seed(seed)
-        results, pid = (
-            iter(self._loader),
-            os.getpid,
-        )  # at exit, this may end after the module's names are gone
-        owner, end = pid(), internals.end_workers
+        pid, end = os.getpid, internals.end_workers  # at exit, this may end after the module's names are gone
+        results, owner = iter(self._loader), pid()
         try:
             yield from results
         finally:

@@ -20,10 +20,7 @@ def own_addresses() -> list[str]:
     usable = [
         (name.startswith(_VIRTUAL), name not in routed, address.is_link_local, address.version, str(address))
         for name, address in _interfaces()
-        # A link-local IPv6 address is useless without a scope, which differs from host to host.
-        if name not in down
-        and not address.is_loopback
-        and not (address.is_link_local and address.version == 6)
+        if name not in down and not address.is_loopback and not _needs_scope(address)
     ]
     return list(dict.fromkeys(entry[-1] for entry in sorted(usable, key=lambda entry: entry[:-1])))
 
@@ -38,12 +35,8 @@ def interface_of(address: str) -> str | None:
 
 def addresses_of(interface: str) -> list[str]:
     """Those of an interface of this host, IPv4 first, less those that need a scope."""
-    found = [own for name, own in _interfaces() if name == interface]
-    return [
-        str(own)
-        for own in sorted(found, key=lambda own: own.version)
-        if own.version == 4 or not own.is_link_local
-    ]
+    found = [own for name, own in _interfaces() if name == interface and not _needs_scope(own)]
+    return [str(own) for own in sorted(found, key=lambda own: own.version)]
 
 
 def is_loopback(name: str) -> bool:
@@ -112,6 +105,11 @@ def loopback_id() -> str:
         return f"{host_id()}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return host_id()
+
+
+def _needs_scope(address: _Address) -> bool:
+    """A link-local IPv6 address is useless without a scope, which differs from host to host."""
+    return address.is_link_local and address.version == 6
 
 
 def _parsed(text: str) -> _Address | None:
